@@ -3,7 +3,6 @@ cmake_minimum_required(VERSION 3.25.2)
 project(jaxops LANGUAGES CXX)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
-find_package(nanobind CONFIG REQUIRED)
 
 # Sets `result` to the folder of a Python package, which is located but not imported.
 function(locate_package package result)
@@ -20,6 +19,8 @@ endfunction()
 
 locate_package(jaxlib jaxlib_dir)
 locate_package(cutlass_library cutlass_dir)
+locate_package(nanobind nanobind_dir)
+find_package(nanobind CONFIG REQUIRED HINTS "${nanobind_dir}/cmake")
 
 if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   locate_package(nvidia.cu13 toolkit_dir)
