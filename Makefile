@@ -1,0 +1,52 @@
+# `make train` and `make test` set up all that they need in .venv. See docs/install.md.
+
+PYTHON ?= python3
+VENV ?= .venv
+# 1 installs CUDA JAX and builds the kernels, 0 installs pure Python.
+GPU ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo 1 || echo 0)
+
+BIN := $(VENV)/bin
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+
+# The install is editable: Python run from here finds the sources first, and must find the kernels.
+ifeq ($(GPU),1)
+INSTALLED := $(VENV)/installed-gpu
+INSTALL := $(PIP_INSTALL) --editable '.[test,cuda13]'
+SOURCES := CMakeLists.txt $(shell find cuda)
+else
+INSTALLED := $(VENV)/installed-cpu
+INSTALL := JAXOPS_NO_CUDA=1 $(PIP_INSTALL) --editable '.[test]'
+endif
+
+.PHONY: train test lint setup
+
+train: setup
+	$(BIN)/python examples/train_lm.py $(ARGS)
+
+# The workers share one GPU, so none of them may reserve most of its memory.
+test: setup
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+lint: setup $(VENV)/installed-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	find cuda examples -name '*.cu' -o -name '*.cuh' -o -name '*.cc' -o -name '*.h' \
+	  | xargs $(BIN)/clang-format --dry-run --Werror
+	$(BIN)/mypy
+
+setup: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml $(SOURCES) | $(BIN)/pip
+	@echo "Installing jaxops and its dependencies in $(VENV). This takes a few minutes, once."
+	@rm -f $(VENV)/installed-*
+	$(INSTALL)
+	@touch $@
+
+$(VENV)/installed-lint: $(INSTALLED)
+	$(PIP_INSTALL) clang-format mypy ruff
+	@touch $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+	  echo "jaxops needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12"; exit 1; }
+	$(PYTHON) -m venv $(VENV)
