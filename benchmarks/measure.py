@@ -1,0 +1,139 @@
+"""Compiles and times cases. The results are plain data, ready for JSON."""
+
+import datetime
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxops._core.backend import explain_default
+
+from benchmarks.case import Case, External, Function, Variant, normal, on_gpu
+
+Record = dict[str, Any]
+Compiling = Future[jax.stages.Compiled]
+
+GPU_RUNS = 7
+CPU_RUNS = 21
+
+
+def environment() -> Record:
+    """Where and when the figures were taken."""
+    device = jax.devices()[0]
+    cpu = f"{platform.machine()} CPU, {os.cpu_count()} cores"
+    return {
+        "device": device.device_kind if on_gpu() else cpu,
+        "timer": "kernel time" if on_gpu() else "wall time",
+        "backend": explain_default()[0],
+        "jax": jax.__version__,
+        "platform": " ".join(device.client.platform_version.split()),
+        "python": platform.python_version(),
+        "date": datetime.date.today().isoformat(),
+    }
+
+
+def copy_speed() -> float:
+    """Bytes read and written in a millisecond by a large copy."""
+    shape, dtype = ((32768, 4096), jnp.bfloat16) if on_gpu() else ((4096, 4096), jnp.float32)
+    x = jax.jit(lambda: normal(0, shape, dtype))()
+    # XLA makes a true copy a memcpy, which is no kernel and so goes untimed. Negation is free.
+    return 2 * x.nbytes / milliseconds(jax.jit(lambda x: -x), (x,))
+
+
+def milliseconds(function: Function, args: Sequence[Any]) -> float:
+    """The median time of a jitted or compiled function, after one call to warm up."""
+    if on_gpu():
+        from jax.experimental.mosaic.gpu import profiler
+
+        # One profiling session for all the runs, since each session attaches CUPTI anew.
+        _, times = profiler.measure(function, iterations=GPU_RUNS)(*args)
+        if times is None:
+            raise RuntimeError("no kernel was launched")
+        return statistics.median(times)
+
+    def once() -> float:
+        start = time.perf_counter()
+        jax.block_until_ready(function(*args))
+        return 1e3 * (time.perf_counter() - start)
+
+    once()
+    return statistics.median(once() for _ in range(CPU_RUNS))
+
+
+def run(cases: Sequence[Case]) -> Iterator[Record]:
+    """Yields a record for each case. A variant that fails is recorded, and the rest go on."""
+    # Leaving the pool waits for the compiler, whose autotuning would disturb the timings.
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        compiled = [_compile_case(pool, case) for case in cases]
+    for case, (inputs, programs) in zip(cases, compiled, strict=True):
+        yield {
+            "name": case.name,
+            "bytes": case.bytes,
+            "flops": case.flops,
+            "baseline": case.baseline,
+            "sweep": case.sweep and case.sweep._asdict(),
+            "variants": _time_case(case, inputs, programs),
+        }
+
+
+def _compile_case(
+    pool: ThreadPoolExecutor, case: Case
+) -> tuple[Compiling, dict[str, list[Compiling]]]:
+    shapes = jax.eval_shape(case.inputs)
+    programs = {
+        name: [_compile(pool, function, shapes) for function in _functions(variant)]
+        for name, variant in case.variants.items()
+    }
+    return _compile(pool, case.inputs, ()), programs
+
+
+def _functions(variant: Variant) -> list[Function]:
+    if isinstance(variant, External):
+        return []
+    return variant if isinstance(variant, list) else [variant]
+
+
+def _compile(pool: ThreadPoolExecutor, function: Function, shapes: Sequence[Any]) -> Compiling:
+    # Tracing holds the GIL, so only the compiler gains from the pool.
+    try:
+        return pool.submit(jax.jit(function).lower(*shapes).compile)
+    except Exception as error:
+        failed: Compiling = Future()
+        failed.set_exception(error)
+        return failed
+
+
+def _time_case(case: Case, inputs: Compiling, programs: dict[str, list[Compiling]]) -> Record:
+    made = _attempt(lambda: {"args": jax.block_until_ready(inputs.result()())})
+    if "args" not in made:
+        return dict.fromkeys(case.variants, made)
+
+    def time_program(program: Compiling) -> Record:
+        compiled = program.result()
+        memory = compiled.memory_analysis()
+        return {
+            "ms": milliseconds(compiled, made["args"]),
+            "temporaries": memory and memory.temp_size_in_bytes,
+        }
+
+    def time_variant(name: str) -> Record:
+        variant = case.variants[name]
+        if isinstance(variant, External):
+            return {"ms": variant.milliseconds()}
+        return min(map(time_program, programs[name]), key=lambda result: result["ms"])
+
+    return {name: _attempt(time_variant, name) for name in case.variants}
+
+
+def _attempt(action: Callable[..., Record], *args: Any) -> Record:
+    try:
+        return action(*args)
+    except NotImplementedError as error:
+        return {"unavailable": str(error)}
+    except Exception as error:
+        return {"error": f"{type(error).__name__}: {error}"[:500]}

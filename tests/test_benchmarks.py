@@ -1,0 +1,87 @@
+"""The benchmark harness, on tiny cases. Nothing here asserts a speed."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from benchmarks import __main__ as command
+from benchmarks import measure, report, suites
+from benchmarks.case import Case, External, Sweep, stock_both
+
+
+def test_both_gives_the_output_and_the_chosen_gradients():
+    x, y, cotangent = np.arange(9, dtype=np.float32).reshape(3, 3)
+    for function in stock_both(lambda key, x, y: x * x * y, wrt=(1,)):
+        output, (dx,) = jax.jit(function)(jax.random.key(0), x, y, cotangent)
+        np.testing.assert_array_equal(output, x * x * y)
+        np.testing.assert_array_equal(dx, 2 * x * y * cotangent)
+
+
+def test_a_failing_variant_is_recorded_and_the_rest_are_timed(tmp_path, monkeypatch, capsys):
+    def unavailable(x):
+        raise NotImplementedError("no such kernel")
+
+    monkeypatch.setattr(measure, "copy_speed", lambda: 1e6)
+    monkeypatch.setattr(measure, "milliseconds", lambda f, args: float(f(*args)[0]))
+    variants = {
+        "jaxops": lambda x: 2 * x,
+        "broken": lambda x: x.reshape(5),
+        "absent": unavailable,
+        "outside": External(lambda: 7.0),
+        "stock": [lambda x: 5 * x, lambda x: 3 * x],
+    }
+    case = Case("tiny", lambda: (jnp.ones(4, jnp.float32),), variants, bytes=1e6)
+
+    assert not command.run_suite("dropout", [case], tmp_path)
+
+    line = "jaxops 2.00 (50%) | broken failed | absent n/a | outside 7.00 (14%) | stock 3.00 (33%)"
+    assert f"tiny | {line} | 1.50x" in capsys.readouterr().out
+    (saved,) = tmp_path.glob("dropout-*.json")
+    run = json.loads(saved.read_text())
+    assert run["jax"] == jax.__version__
+    assert "reshape" in run["cases"][0]["variants"]["broken"]["error"]
+
+
+def test_the_report_rewrites_only_the_marked_part(tmp_path):
+    variants = {"jaxops": {"ms": 2.0, "temporaries": 0}, "stock": {"ms": 5.0, "temporaries": 2**20}}
+    case = {"bytes": None, "flops": 4e11, "baseline": "stock", "variants": variants}
+    sweep = Sweep("title", "length", 128)._asdict()
+    cases = [{**case, "name": "a", "sweep": None}, {**case, "name": "b", "sweep": sweep}]
+    run = {"suite": "dropout", **measure.environment(), "copy_speed": 1e6, "cases": cases}
+    (tmp_path / "run.json").write_text(json.dumps(run))
+    page = tmp_path / "page.md"
+    page.write_text(f"before\n{report.START}\nstale\n{report.END}\nafter\n")
+
+    report.write_page(tmp_path, page)
+
+    text = page.read_text()
+    assert text.startswith("before\n") and text.endswith("\nafter\n") and "stale" not in text
+    assert "| a | 2.00 (200 TFLOP/s) | 5.00 (80 TFLOP/s) | 2.50x | 0.0 / 1.0 |" in text
+    for chart in ("charts/run.svg", "charts/run-sweep.svg"):
+        assert chart in text and "TFLOP/s" in (tmp_path / chart).read_text()
+
+
+@pytest.mark.parametrize("suite", suites.names())
+def test_a_suite_has_distinct_names_and_traces(suite):
+    cases = list(suites.load(suite).cases())
+    assert len({case.name for case in cases}) == len(cases)
+    for case in cases[:1] + cases[-1:]:
+        ours = next(iter(case.variants.values()))
+        assert jax.tree.leaves(jax.eval_shape(ours, *jax.eval_shape(case.inputs)))
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["nothing"], "there is no suite 'nothing'"),
+        (["dropout", "--only", "("], "takes a regular expression"),
+        (["dropout", "--only", "nothing"], "no case has a name that matches"),
+    ],
+)
+def test_bad_arguments(argv, message, capsys):
+    with pytest.raises(SystemExit):
+        command.main(argv)
+    assert message in capsys.readouterr().err
