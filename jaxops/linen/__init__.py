@@ -1,0 +1,7 @@
+"""Layers for Flax linen. They need the `flax` extra."""
+
+from jaxops.linen._dropout import Dropout
+
+__all__ = [
+    "Dropout",
+]
