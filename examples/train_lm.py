@@ -30,7 +30,7 @@ class Report(NamedTuple):
 
 
 def loss_of(model: Transformer, batch: np.ndarray) -> jax.Array:
-    logits = model(batch[:, :-1])
+    logits = model(jnp.asarray(batch[:, :-1]))
     return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
 
 
@@ -94,7 +94,9 @@ def sample(model: Transformer, prompt: np.ndarray, key: jax.Array) -> str:
         keys = jax.random.split(key, SAMPLE_BYTES)
         return jax.lax.scan(step, jnp.asarray(prompt, int), keys)[1]
 
-    return bytes(generate(state).tolist()).decode(errors="replace")
+    text = bytes(generate(state).tolist()).decode(errors="replace")
+    # An untrained model emits control characters, which a terminal would act on.
+    return "".join(c for c in text if c.isprintable() or c in "\n\t")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
