@@ -11,9 +11,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxops._core.backend import explain_default
 
 from benchmarks.case import Case, External, Function, Variant, normal, on_gpu
+from jaxops._core.backend import explain_default
 
 Record = dict[str, Any]
 Compiling = Future[jax.stages.Compiled]

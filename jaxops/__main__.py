@@ -6,9 +6,9 @@ import sys
 
 import jax
 import numpy as np
-from jaxops._core.backend import explain_default
 
 import jaxops
+from jaxops._core.backend import explain_default
 
 PACKAGES = ("jaxops", "jax", "jaxlib", "flax", "optax")
 

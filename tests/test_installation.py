@@ -6,10 +6,10 @@ from pathlib import Path
 
 import jax
 import pytest
-from jaxops._core.backend import explain_default
 
 import jaxops
 from jaxops.__main__ import main
+from jaxops._core.backend import explain_default
 
 pytestmark = pytest.mark.quick
 

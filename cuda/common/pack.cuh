@@ -1,0 +1,149 @@
+// Eight consecutive elements: one Philox block of dropout draws, and one 16-byte access of
+// bfloat16.
+#pragma once
+
+#include "common/types.cuh"
+
+namespace jaxops {
+
+constexpr int kPack = 8;
+
+template <class T>
+struct alignas(sizeof(T) == 1 ? 8 : 16) Pack {
+  T values[kPack];
+  __device__ __forceinline__ T& operator[](int i) { return values[i]; }
+  __device__ __forceinline__ const T& operator[](int i) const { return values[i]; }
+
+  // Fills the pack from a rolled loop, where a run-time index would move it out of registers.
+  __device__ __forceinline__ void shift_in(T value) {
+#pragma unroll
+    for (int i = 0; i + 1 < kPack; ++i) values[i] = values[i + 1];
+    values[kPack - 1] = value;
+  }
+};
+
+// The pack of `element(0)` to `element(7)`.
+template <class Element>
+__device__ __forceinline__ auto make_pack(Element element) {
+  Pack<decltype(element(0))> pack;
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) pack[i] = element(i);
+  return pack;
+}
+
+// Rounds to nearest. The 16-bit types convert two elements in one instruction.
+template <class T, class From>
+__device__ __forceinline__ Pack<T> convert(const Pack<From>& from) {
+  Pack<T> to;
+#pragma unroll
+  for (int i = 0; i < kPack; i += 2) {
+    if constexpr (std::is_same_v<From, float> && std::is_same_v<T, bf16>) {
+      const auto pair = __floats2bfloat162_rn(from[i], from[i + 1]);
+      memcpy(&to[i], &pair, sizeof pair);
+    } else if constexpr (std::is_same_v<From, float> && std::is_same_v<T, f16>) {
+      const auto pair = __floats2half2_rn(from[i], from[i + 1]);
+      memcpy(&to[i], &pair, sizeof pair);
+    } else {
+      to[i] = T(from[i]), to[i + 1] = T(from[i + 1]);
+    }
+  }
+  return to;
+}
+
+// Copies a pack between registers and aligned memory, in the widest accesses that there are.
+template <class T>
+using PackWord = std::conditional_t<sizeof(T) == 1, uint2, uint4>;
+
+template <class T>
+__device__ __forceinline__ Pack<T> load_aligned(const T* from) {
+  PackWord<T> words[sizeof(Pack<T>) / sizeof(PackWord<T>)];
+#pragma unroll
+  for (int i = 0; i < sizeof words / sizeof *words; ++i) {
+    words[i] = reinterpret_cast<const PackWord<T>*>(from)[i];
+  }
+  Pack<T> pack;
+  memcpy(&pack, words, sizeof pack);
+  return pack;
+}
+
+template <class T>
+__device__ __forceinline__ void store_aligned(T* to, const Pack<T>& pack) {
+  PackWord<T> words[sizeof(Pack<T>) / sizeof(PackWord<T>)];
+  memcpy(words, &pack, sizeof pack);
+#pragma unroll
+  for (int i = 0; i < sizeof words / sizeof *words; ++i) {
+    reinterpret_cast<PackWord<T>*>(to)[i] = words[i];
+  }
+}
+
+// Where one pack lies in the arrays of an op. A whole site has eight elements and is aligned.
+template <bool kWhole>
+struct Site {
+  int64_t item;    // the index that vmap maps over
+  int64_t index;   // of the first element, within the item
+  int64_t offset;  // of the first element, within the buffer
+  int count;       // the elements that exist
+
+  // Missing elements read as zero.
+  template <class T>
+  __device__ __forceinline__ Pack<T> load(const T* buffer) const {
+    if (kWhole) return load_aligned(buffer + offset);
+    return make_pack([&](int i) { return i < count ? buffer[offset + i] : T{}; });
+  }
+
+  template <class T, class From>
+  __device__ __forceinline__ void store(T* buffer, const Pack<From>& values) const {
+    const Pack<T> pack = convert<T>(values);
+    if constexpr (kWhole) {
+      store_aligned(buffer + offset, pack);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) {
+        if (i < count) buffer[offset + i] = pack[i];
+      }
+    }
+  }
+};
+
+// A vector that is repeated along the rows of an op's main array, such as a bias. It holds T or
+// float. It is small and stays in cache, so its type and alignment are left to run time.
+template <class T>
+struct RowVector {
+  const void* values;  // null if absent
+  uint32_t width;
+  bool is_float;
+
+  static RowVector read(const Buffer& buffer, int64_t width) {
+    require(width <= INT32_MAX, "a row vector must have under 2^31 elements");
+    const bool is_float = buffer.dtype == DType::kF32;
+    const void* values =
+        buffer ? buffer.checked(is_float ? DType::kF32 : kDType<T>, width) : nullptr;
+    return {values, uint32_t(width), is_float};
+  }
+
+  __device__ explicit operator bool() const { return values != nullptr; }
+
+  // The eight values from `column` on, wrapping round at the end of the row.
+  __device__ __forceinline__ Pack<float> load(int64_t item, uint32_t column) const {
+    return std::is_same_v<T, float> || is_float ? load_as<float>(item, column)
+                                                : load_as<T>(item, column);
+  }
+
+ private:
+  template <class Stored>
+  __device__ __forceinline__ Pack<float> load_as(int64_t item, uint32_t column) const {
+    const Stored* row = static_cast<const Stored*>(values) + item * width;
+    if ((width | column) % kPack == 0) return convert<float>(load_aligned(row + column));
+    row += column;
+    if (column + kPack <= width) return make_pack([&](int i) { return float(row[i]); });
+    Pack<float> pack{};
+#pragma unroll 1
+    for (int i = 0; i < kPack; ++i, ++row, ++column) {
+      if (column == width) row -= width, column = 0;
+      pack.shift_in(*row);
+    }
+    return pack;
+  }
+};
+
+}  // namespace jaxops

@@ -1,0 +1,137 @@
+// Dropout, alone or between a bias and a residual, with its gradient and its stored-mask forms.
+#include "common/elementwise.cuh"
+#include "common/stream.cuh"
+
+namespace jaxops {
+namespace {
+
+// y = dropout(x). It is its own gradient, and the column sums of that are the bias's.
+template <class T, bool kRegular>
+struct Drop {
+  DropoutArgs dropout;
+  const T* x;
+  T* y;
+
+  __device__ Pack<T> load(auto site) const { return site.load(x); }
+  __device__ ItemDropout<kRegular> prepare(int64_t item) const { return {dropout, item}; }
+  __device__ Pack<float> apply(const auto& drop, auto site, const Pack<T>& loaded) const {
+    const Pack<float> result = drop.apply(site.index, convert<float>(loaded));
+    site.store(y, result);
+    return result;
+  }
+};
+
+// y = dropout(x + bias) + residual, where either may be absent.
+template <class T, class Residual, bool kRegular>
+struct BiasDropAdd {
+  DropoutArgs dropout;
+  const T* x;
+  RowVector<T> bias;
+  const Residual* residual;
+  T* y;
+
+  struct Loaded {
+    Pack<T> x;
+    Pack<Residual> residual;
+  };
+
+  __device__ Loaded load(auto site) const {
+    return {site.load(x), residual ? site.load(residual) : Pack<Residual>{}};
+  }
+  __device__ ItemDropout<kRegular> prepare(int64_t item) const { return {dropout, item}; }
+  __device__ void apply(const auto& drop, auto site, const Loaded& loaded) const {
+    Pack<float> value = convert<float>(loaded.x);
+    if (bias) {
+      const Pack<float> shift = bias.load(site.item, uint64_t(site.index) % bias.width);
+      value = make_pack([&](int i) { return value[i] + shift[i]; });
+    }
+    value = drop.apply(site.index, value);
+    site.store(y, make_pack([&](int i) { return value[i] + float(loaded.residual[i]); }));
+  }
+};
+
+template <bool kRegular>
+struct MakeMask {
+  DropoutArgs dropout;
+  bool* mask;
+
+  __device__ bool load(auto) const { return false; }
+  __device__ ItemDropout<kRegular> prepare(int64_t item) const { return {dropout, item}; }
+  __device__ void apply(const auto& drop, auto site, bool) const {
+    site.store(mask, drop.mask(site.index));
+  }
+};
+
+template <class T>
+struct ApplyMask {
+  const float* rates;
+  const T* x;
+  const uint8_t* mask;
+  T* y;
+
+  struct Loaded {
+    Pack<T> x;
+    Pack<uint8_t> mask;
+  };
+
+  __device__ Loaded load(auto site) const { return {site.load(x), site.load(mask)}; }
+  __device__ DropoutRule prepare(int64_t item) const { return DropoutRule::from_rate(rates[item]); }
+  __device__ void apply(DropoutRule rule, auto site, const Loaded& in) const {
+    site.store(y, make_pack([&](int i) { return rule.apply(in.mask[i], float(in.x[i])); }));
+  }
+};
+
+// The packs that a thread holds: 32 bytes of each array.
+template <class T>
+constexpr int kPacks = sizeof(float) / sizeof(T);
+
+void dropout(Call& call) {
+  const auto args = DropoutArgs::read(call);
+  const Buffer x = call.input("x"), bias = call.input("bias"), residual = call.input("residual");
+  const Buffer y = call.output("y");
+  with_float_type_and_flag(x, args.stream.regular, [&]<class T>(T, auto regular) {
+    const T* in = data<T>(x, x.size);
+    T* out = data<T>(y, x.size);
+    if (!bias && !residual) return map<kPacks<T>>(call, x, Drop<T, regular>{args, in, out});
+    const auto shift = RowVector<T>::read(bias, bias ? x.dim(-1) : 0);
+    with_type<T, float>(residual ? residual : x, [&]<class Residual>(Residual) {
+      using Op = BiasDropAdd<T, Residual, decltype(regular)::value>;
+      map<kPacks<T>>(call, x, Op{args, in, shift, optional_data<Residual>(residual, x.size), out});
+    });
+  });
+}
+
+void dropout_backward(Call& call) {
+  const auto args = DropoutArgs::read(call);
+  const Buffer dy = call.input("dy"), dx = call.output("dx"), sums = call.output("sums");
+  with_float_type_and_flag(dy, args.stream.regular, [&]<class T>(T, auto regular) {
+    const Drop<T, regular> op{args, data<T>(dy, dy.size), data<T>(dx, dy.size)};
+    map_and_sum_columns<2 * kPacks<T>>(call, dy, sums, op);
+  });
+}
+
+void dropout_mask(Call& call) {
+  const auto args = DropoutArgs::read(call);
+  const Buffer mask = call.output("mask");
+  with_flag(args.stream.regular, [&](auto regular) {
+    map<2>(call, mask, MakeMask<regular>{args, data<bool>(mask, mask.size)});
+  });
+}
+
+void apply_dropout_mask(Call& call) {
+  const float* rates = data<float>(call.input("rate"), 1);
+  const Buffer x = call.input("x"), mask = call.input("mask"), y = call.output("y");
+  const auto* bytes = static_cast<uint8_t*>(
+      mask.checked(mask.dtype == DType::kBool ? DType::kBool : DType::kU8, x.size));
+  with_float_type(x, [&]<class T>(T) {
+    map<kPacks<T>>(call, x, ApplyMask<T>{rates, data<T>(x, x.size), bytes, data<T>(y, x.size)});
+  });
+}
+
+JAXOPS_REGISTER(dropout);
+JAXOPS_REGISTER(dropout_backward);
+JAXOPS_REGISTER(dropout_mask);
+JAXOPS_REGISTER(apply_dropout_mask);
+
+}  // namespace
+}  // namespace jaxops

@@ -1,0 +1,1 @@
+"""What every op shares: backend choice, primitives, partitioning and the random stream."""

@@ -1,0 +1,1 @@
+"""Launchers for elementwise kernels: one for Pallas, and the Python side of the CUDA skeleton."""

@@ -1,0 +1,85 @@
+"""The compiled CUDA module: loading it, judging whether it can run, and calling its handlers."""
+
+import functools
+import importlib
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def _load() -> ModuleType | ImportError:
+    try:
+        module = importlib.import_module("jaxops._cuda")
+    except ImportError as error:
+        return error
+    for name, handler in module.handlers().items():
+        jax.ffi.register_ffi_target(f"jaxops_{name}", handler, platform="CUDA")
+    return module
+
+
+_module = _load()
+
+
+def devices() -> Sequence[Any]:
+    """This process's NVIDIA GPUs."""
+    try:
+        return jax.local_devices(backend="cuda")
+    except RuntimeError:
+        return ()
+
+
+def capability() -> tuple[int, ...]:
+    """The lowest compute capability here. Without a GPU, programs are lowered for Hopper."""
+    found = (tuple(map(int, device.compute_capability.split("."))) for device in devices())
+    return min(found, default=(9, 0))
+
+
+@functools.cache
+def problem() -> str | None:
+    """Why the CUDA kernels cannot run on this machine's GPUs, with the cure.
+
+    Without a GPU there is no problem: a program lowered for CUDA here runs somewhere else.
+    """
+    if not devices():
+        return None
+    if isinstance(_module, ImportError):
+        return (
+            f"the extension did not load ({_module}). Reinstall jaxops on Linux with "
+            "JAXOPS_NO_CUDA unset; to work inside a checkout, use `pip install -e .`."
+        )
+    if capability() < (8, 0):
+        found = ".".join(map(str, capability()))
+        return f"they need compute capability 8.0 or later, got {found}. Set JAXOPS_BACKEND=xla."
+    if error := _module.runtime_error():
+        return f"CUDA 13 did not start ({error}). Install NVIDIA driver 580 or later."
+    return None
+
+
+def call(
+    name: str,
+    results: Sequence[jax.ShapeDtypeStruct | None],
+    *operands: jax.Array | None,
+    aliases: Mapping[int, int] | None = None,
+    **attributes: int | float | Sequence[int],
+) -> list[jax.Array]:
+    """Calls a handler from a kernel's `cuda` function.
+
+    The handler sees one more leading dimension on every buffer, the one that vmap maps over,
+    and an empty buffer for each None. `aliases` maps operands to the results that overwrite them.
+    """
+    absent = np.zeros(0, np.uint8)
+    types = [absent if result is None else result for result in results]
+    function = jax.ffi.ffi_call(
+        f"jaxops_{name}",
+        [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in types],
+        vmap_method="broadcast_all",
+        input_output_aliases=dict(aliases or {}),
+    )
+    encoded = {
+        key: np.float32(value) if isinstance(value, float) else np.asarray(value, np.int64)[()]
+        for key, value in attributes.items()
+    }
+    return list(function(*(absent if x is None else x for x in operands), **encoded))

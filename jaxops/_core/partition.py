@@ -1,0 +1,248 @@
+"""Runs a kernel shard by shard. All knowledge of meshes is in this module.
+
+Explicit axes show in types: operands are resharded while tracing, and the kernel is lowered inside
+a shard_map. Auto axes are settled by the compiler, which calls back through custom_partitioning.
+Inside the caller's own shard_map or pmap, `shard_spec` names the axes.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import custom_partitioning as cp
+from jax.interpreters import mlir
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxops._core.backend import UnsupportedError
+from jaxops._core.plan import Dims, Placement, Plan
+
+Axes = tuple[Hashable, ...]
+Assignment = Mapping[int | None, Axes]  # the mesh axes that split each dimension
+Run = Callable[..., Sequence[jax.Array]]  # (plan, index, *leaves) -> results
+T = TypeVar("T")
+
+
+def axis_names(entry: Any) -> Axes:
+    """One entry of a PartitionSpec as a tuple."""
+    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
+def place(axes: Sequence[Axes]) -> tuple[tuple[int, ...], jax.Array]:
+    """The number of shards along each dimension that named axes split, and which this is."""
+    counts = tuple(lax.axis_size(names) if names else 1 for names in axes)
+    return counts, jnp.array([lax.axis_index(names) if names else 0 for names in axes], jnp.int32)
+
+
+def vary_together(tree: T) -> T:
+    """Marks every array as varying over each manual axis that any of them varies over."""
+    axes = frozenset().union(*map(_varying, jax.tree.leaves(tree)))
+    return jax.tree.map(functools.partial(_vary, axes=axes), tree)
+
+
+def reshard_like(x: jax.Array, sharding: NamedSharding) -> jax.Array:
+    """Gives `x` the sharding from another array's type, which matters on Explicit meshes only."""
+    same = jax.typeof(x).sharding.spec == sharding.spec
+    return x if same or not sharding.mesh.explicit_axes else jax.sharding.reshard(x, sharding)
+
+
+def align(
+    plan: Plan, wanted: Placement | None, *arrays: jax.Array
+) -> tuple[Plan, Sequence[jax.Array]]:
+    """On an Explicit mesh: settles which axes split the work, and reshards the arrays to suit."""
+    shardings = [jax.typeof(x).sharding for x in arrays]
+    meshes = [s.mesh.abstract_mesh for s in (*shardings, wanted) if isinstance(s, NamedSharding)]
+    mesh = _first_mesh(jax.sharding.get_abstract_mesh(), *meshes)
+    if not mesh.explicit_axes:
+        return plan, arrays
+    hints: list[tuple[Dims, Any]] = [((dim,), (names,)) for dim, names in plan.explicit]
+    if wanted is not None:
+        hints.append((plan.results[0].dims, getattr(wanted, "spec", wanted)))
+    hints += zip(plan.operands, (s.spec for s in shardings), strict=True)
+    axes = _assign(plan, [x.shape for x in arrays], mesh, hints)
+    targets = tuple(NamedSharding(mesh, _spec(dims, axes)) for dims in plan.operands)
+    plan = dataclasses.replace(plan, explicit=tuple(axes.items()))
+    return plan, jax.sharding.reshard(arrays, targets)
+
+
+def result_types(plan: Plan, *avals: Any) -> list[Any]:
+    """The abstract values of the results, given those of aligned arrays."""
+    like = max(avals, key=lambda aval: not aval.sharding.mesh.empty)
+    return [
+        like.update(
+            shape=result.shape,
+            dtype=result.dtype,
+            weak_type=False,
+            sharding=like.sharding.update(spec=_spec(result.dims, dict(plan.explicit))),
+        )
+        for result in plan.results
+    ]
+
+
+def over_explicit_axes(
+    run: Run, plan: Plan, *arrays: jax.Array, every_axis: bool = False
+) -> Sequence[jax.Array]:
+    """Calls `run` on each shard of aligned arrays. Plain ops can leave unused axes to JAX."""
+    mesh, axes = jax.typeof(arrays[0]).sharding.mesh, dict(plan.explicit)
+    names = set(mesh.explicit_axes if every_axis else itertools.chain(*axes.values()))
+    if not names:
+        return run(plan, *arrays)
+    results = jax.shard_map(
+        functools.partial(_on_shard, run, plan, axes),
+        mesh=mesh,
+        in_specs=tuple(_spec(dims, axes) for dims in plan.operands),
+        out_specs=[_spec(result.dims, axes) for result in plan.results],
+        axis_names=names,
+        check_vma=False,
+    )(*arrays)
+    return [_vary(result, _varying(arrays[0])) for result in results]
+
+
+def over_all_axes(
+    run: Run, plan: Plan, ctx: mlir.LoweringRuleContext, *arrays: jax.Array
+) -> Sequence[jax.Array]:
+    """While lowering: calls `run`, which the compiler cannot partition, on each shard."""
+    context, mesh = ctx.module_context.axis_context, _lowering_mesh(ctx)
+    settled = {*mesh.explicit_axes, *getattr(context, "manual_axes", ())}
+    if settled:
+        if any(size > 1 for name, size in mesh.shape.items() if name not in settled):
+            raise UnsupportedError(
+                "kernels cannot be partitioned over a mesh of which only some axes are Auto. "
+                "Make the axes all Auto or all Explicit, or shard_map over all of them."
+            )
+        return over_explicit_axes(run, plan, *arrays, every_axis=True)
+    if getattr(context, "num_devices", 1) == 1:
+        return run(plan, *arrays)
+
+    shapes = [x.shape for x in arrays]
+
+    def partition(mesh: Any, operands: Any, results: Any) -> tuple[Any, ...]:
+        specs = (getattr(x.sharding, "spec", ()) for x in (*operands, *results))
+        axes = _assign(plan, shapes, mesh, zip(plan.dims, specs, strict=True))
+        shardings = [NamedSharding(mesh, _spec(dims, axes)) for dims in plan.dims]
+        local = functools.partial(_on_shard, run, plan, axes)
+        return mesh, local, shardings[len(shapes) :], tuple(shardings[: len(shapes)])
+
+    function = cp.custom_partitioning(lambda *arrays: list(run(plan, *arrays)))
+    function.def_partition(partition, sharding_rule=_sharding_rule(plan, shapes))
+    return function(*arrays)
+
+
+def lowering_context(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+    """The context in which to lower a kernel's body."""
+    module, context = ctx.module_context, ctx.module_context.axis_context
+    mesh = _lowering_mesh(ctx)
+    if isinstance(context, mlir.ShardingContext) and not context.abstract_mesh and not mesh.empty:
+        # No argument of the jit has a NamedSharding, so `partition` would be given no mesh.
+        module = module.replace(axis_context=dataclasses.replace(context, abstract_mesh=mesh))
+    # The body holds no collectives, so it need not track which values vary across shards.
+    invariant = jax.sharding.ManualAxisType()
+    avals = [aval.update(manual_axis_type=invariant) for aval in ctx.avals_in]
+    return ctx.replace(module_context=module, avals_in=avals)
+
+
+def device_request() -> Any:
+    """A primitive parameter that makes jit pass its devices to the lowering rule.
+
+    custom_partitioning needs them, and jit passes them only if it finds that primitive in the
+    program. It searches parameters too.
+    """
+    return _partitioned_identity if jax.device_count() > 1 else None
+
+
+def _trace_partitioned_identity() -> Any:
+    identity = cp.custom_partitioning(lambda x: x)
+    identity.def_partition(None, sharding_rule="i -> i")
+    return jax.make_jaxpr(identity)(jax.ShapeDtypeStruct((1,), np.float32))
+
+
+_partitioned_identity = _trace_partitioned_identity()
+
+
+def _first_mesh(*meshes: Any) -> Any:
+    return max(meshes, key=lambda mesh: not mesh.empty)
+
+
+def _lowering_mesh(ctx: mlir.LoweringRuleContext) -> Any:
+    enclosing = getattr(ctx.module_context.axis_context, "mesh", None)
+    meshes = [aval.sharding.mesh for aval in ctx.avals_in]
+    return _first_mesh(*meshes, *([] if enclosing is None else [enclosing]))
+
+
+def _varying(x: jax.Array) -> frozenset[Hashable]:
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def _vary(x: jax.Array, axes: Iterable[Hashable]) -> jax.Array:
+    missing = tuple(sorted(set(axes) - _varying(x), key=str))
+    return lax.pcast(x, missing, to="varying") if missing else x
+
+
+def _assign(
+    plan: Plan, shapes: Sequence[tuple[int, ...]], mesh: Any, hints: Iterable[tuple[Dims, Any]]
+) -> Assignment:
+    """Splits each dimension as the first array that is sharded along it is.
+
+    Uneven splits are passed over: the compiler pads such shards, and the padding would be summed.
+    """
+    units = plan.units(shapes)
+    axes: dict[int | None, Axes] = {}
+    for dims, spec in hints:
+        for dim, entry in zip(dims, spec, strict=False):
+            names = axis_names(entry)
+            taken = dim in axes or any(set(names) & set(other) for other in axes.values())
+            parts = math.prod(mesh.shape[name] for name in names)
+            if dim is not None and names and not taken and units[dim] % parts == 0:
+                axes[dim] = names
+    return axes
+
+
+def _spec(dims: Dims, axes: Assignment) -> PartitionSpec:
+    return PartitionSpec(*(axes.get(dim) for dim in dims))
+
+
+def _on_shard(
+    run: Run, plan: Plan, axes: Assignment, index: jax.Array, *leaves: jax.Array
+) -> list[jax.Array]:
+    counts, inner = place([axes.get(dim, ()) for dim in range(len(plan.counts))])
+    index = index * jnp.broadcast_to(np.int32(counts), index.shape)
+    index += jnp.broadcast_to(inner, index.shape)
+    local = plan.split({dim: lax.axis_size(names) for dim, names in axes.items()})
+    results = []
+    for result, value in zip(plan.results, run(local, index, *leaves), strict=True):
+        lacked = tuple(name for dim in axes if dim not in result.dims for name in axes[dim])
+        results.append(result.combine(value, lacked) if lacked else value)
+    return results
+
+
+def _sharding_rule(plan: Plan, shapes: Sequence[tuple[int, ...]]) -> cp.SdyShardingRule:
+    """Tells the compiler which dimensions correspond, so that shardings propagate."""
+    units = plan.units(shapes)
+    whole: list[str] = []
+    sizes: dict[str, int] = {}
+
+    def factor(dim: int | None, size: int) -> Any:
+        if dim is not None and size == units[dim]:
+            return f"d{dim + plan.batch_rank}"
+        whole.append(f"w{len(whole)}")
+        if dim is None or units[dim] == 1:
+            return whole[-1]
+        sizes[whole[-1]] = size // units[dim]
+        return cp.CompoundFactor(factor(dim, units[dim]), whole[-1])
+
+    mappings = tuple(
+        cp.ArrayMapping(*map(factor, dims, shape))
+        for dims, shape in zip(plan.dims, [*shapes, *(r.shape for r in plan.results)], strict=True)
+    )
+    return cp.SdyShardingRule(
+        mappings[: len(shapes)],
+        mappings[len(shapes) :],
+        need_replication_factors=tuple(whole),
+        **sizes,
+    )

@@ -1,0 +1,124 @@
+"""The description of one kernel call, which batching and partitioning rewrite.
+
+An op numbers the dimensions along which its work can be split, by their position in its main
+array, and marks each operand and result with those numbers. None marks a dimension that the
+kernel needs whole. Dimensions added by vmap have negative numbers.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxops._core.backend import Backend
+
+Dims = tuple[int | None, ...]
+Placement = NamedSharding | PartitionSpec
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The caller's choices of how and where an op runs. `checks.options` makes one."""
+
+    backend: Backend | None = dataclasses.field(metadata=dict(static=True))
+    # From `shard_spec`: the number of shards along the leading dimensions, and which this is.
+    counts: tuple[int, ...] = dataclasses.field(metadata=dict(static=True))
+    index: jax.Array | None
+    # Of the first result.
+    out_sharding: Placement | None = dataclasses.field(metadata=dict(static=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """An operand that is split along with the work. Every shard gets other operands whole.
+
+    A dimension of size 1 is broadcast. Sizes that differ otherwise are split in equal parts.
+    """
+
+    array: jax.Array | None
+    dims: Iterable[int | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """A kernel's result. If it lacks a split dimension, `combine` merges the shards' values."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    dims: Dims
+    combine: Callable[[jax.Array, tuple[Hashable, ...]], jax.Array] = lax.psum
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """What a backend's function knows of its place: always its first argument."""
+
+    results: tuple[jax.ShapeDtypeStruct, ...]  # the arrays to return
+    counts: tuple[int, ...]  # the number of shards along each dimension
+    index: jax.Array  # int32: which of them this is
+    platform: str | None  # None outside lowering, where only `xla` functions run
+
+    def origin(self, dim: int, size: int) -> jax.Array | int:
+        """Where this shard starts along `dim`, of which it holds `size` elements."""
+        return self.index[dim] * size if self.counts[dim] > 1 else 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Everything static about a call. Its arrays are the shard index, then the tree's leaves."""
+
+    tree: Any
+    operands: tuple[Dims, ...]
+    results: tuple[Result, ...]
+    params: tuple[tuple[str, Hashable], ...]
+    counts: tuple[int, ...]
+    backend: Backend | None
+    batch_rank: int = 0
+    explicit: tuple[tuple[int | None, tuple[Hashable, ...]], ...] = ()  # mesh axes by dimension
+
+    def __repr__(self) -> str:
+        return f"Plan(backend={self.backend}, params={dict(self.params)})"
+
+    @property
+    def dims(self) -> list[Dims]:
+        """The dimensions of the operands, then of the results."""
+        return [*self.operands, *(result.dims for result in self.results)]
+
+    def units(self, shapes: Sequence[tuple[int, ...]]) -> dict[int, int]:
+        """The most parts into which each dimension splits evenly, given the operands' shapes."""
+        units: dict[int, int] = {}
+        for dims, shape in zip(self.dims, [*shapes, *(r.shape for r in self.results)], strict=True):
+            for dim, size in zip(dims, shape, strict=True):
+                if dim is not None:
+                    units[dim] = math.gcd(units.get(dim, 0), size)
+        return units
+
+    def batched(self, size: int, mapped: Sequence[bool]) -> "Plan":
+        """The plan with a new leading dimension on every array, of size 1 where not `mapped`."""
+        dim = -1 - self.batch_rank
+        return dataclasses.replace(
+            self,
+            operands=tuple(
+                (dim if on else None, *dims) for dims, on in zip(self.operands, mapped, strict=True)
+            ),
+            results=tuple(
+                dataclasses.replace(r, shape=(size, *r.shape), dims=(dim, *r.dims))
+                for r in self.results
+            ),
+            batch_rank=self.batch_rank + 1,
+        )
+
+    def split(self, parts: Mapping[int | None, int]) -> "Plan":
+        """The plan of one shard, when each dimension is cut into so many parts."""
+
+        def local(result: Result) -> Result:
+            sizes = zip(result.shape, result.dims, strict=True)
+            return dataclasses.replace(result, shape=tuple(n // parts.get(d, 1) for n, d in sizes))
+
+        counts = tuple(n * parts.get(dim, 1) for dim, n in enumerate(self.counts))
+        return dataclasses.replace(self, results=tuple(map(local, self.results)), counts=counts)

@@ -1,0 +1,45 @@
+"""64-bit unsigned integers as pairs of uint32, which work without x64 and in every Pallas lowering."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+U32 = np.uint32
+MASK32 = 2**32 - 1
+
+
+def high_product(constant: int, x: Any) -> Any:
+    """The high word of `constant * x`, from 16-bit limbs: kernels have no `lax.mulhi`."""
+    c_low, c_high = U32(constant & 0xFFFF), U32(constant >> 16)
+    x_low, x_high = x & U32(0xFFFF), x >> U32(16)
+    middle = c_high * x_low + ((c_low * x_low) >> U32(16))
+    carry = (c_low * x_high + (middle & U32(0xFFFF))) >> U32(16)
+    return c_high * x_high + (middle >> U32(16)) + carry
+
+
+class Wide(NamedTuple):
+    """`high << 32 | low`. `high` is None where the value is known to fit 32 bits throughout."""
+
+    low: Any
+    high: Any = None
+
+    def plus(self, other: "Wide") -> "Wide":
+        low = self.low + other.low
+        if self.high is None:
+            return Wide(low)
+        return Wide(low, self.high + other.high + jnp.where(low < other.low, U32(1), U32(0)))
+
+    def times(self, constant: int) -> "Wide":
+        c_low, c_high = constant & MASK32, constant >> 32
+        low = self.low * U32(c_low)
+        if self.high is None:
+            return Wide(low)
+        high = high_product(c_low, self.low) + self.low * U32(c_high) + self.high * U32(c_low)
+        return Wide(low, high)
+
+    def shifted_right(self, bits: int) -> "Wide":
+        low = self.low >> U32(bits)
+        if self.high is None:
+            return Wide(low)
+        return Wide(low | (self.high << U32(32 - bits)), self.high >> U32(bits))

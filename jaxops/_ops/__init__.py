@@ -1,0 +1,1 @@
+"""One package for each family of ops: its API, and a module for each backend."""

@@ -1,0 +1,1 @@
+"""Dropout, alone and fused with a bias and a residual."""

@@ -1,0 +1,45 @@
+import os
+
+# Workers of pytest-xdist share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+ON_GPU = jax.default_backend() == "gpu"
+
+
+def pytest_report_header():
+    return f"jax {jax.__version__} on {jax.devices()[0].device_kind}"
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not ON_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(params=["cuda", "pallas", "xla"] if ON_GPU else ["pallas", "xla"])
+def backend(request):
+    """Each backend that this machine has. A named backend never falls back, so it is what ran."""
+    return request.param
+
+
+@pytest.fixture
+def cpus():
+    """Eight CPU devices, with arrays made on the first of them."""
+    devices = jax.devices("cpu")
+    with jax.default_device(devices[0]):
+        yield devices
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield

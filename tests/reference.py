@@ -1,0 +1,63 @@
+"""The random stream in NumPy, written from its specification and sharing no code with jaxops."""
+
+import math
+
+import numpy as np
+
+
+def block(seed, offset, numbers):
+    """Philox4x32-10 of each block number, as an array of shape (..., 4)."""
+    numbers = np.asarray(numbers, np.uint64)
+    low, shift = np.uint64(2**32 - 1), np.uint64(32)
+    words = [
+        np.full_like(numbers, offset % 2**32),
+        np.full_like(numbers, offset >> 32),
+        numbers & low,
+        numbers >> shift,
+    ]
+    for round_ in range(10):
+        keys = [
+            np.uint64((seed + round_ * 0x9E3779B9) % 2**32),
+            np.uint64(((seed >> 32) + round_ * 0xBB67AE85) % 2**32),
+        ]
+        p, q = words[0] * np.uint64(0xD2511F53), words[2] * np.uint64(0xCD9E8D57)
+        words = [
+            (q >> shift) ^ words[1] ^ keys[0],
+            q & low,
+            (p >> shift) ^ words[3] ^ keys[1],
+            p & low,
+        ]
+    return np.stack(words, -1).astype("<u4")
+
+
+def draws(seed, offset, positions, dtype):
+    """The draw at each position, when blocks are cut into little-endian values of `dtype`."""
+    positions = np.asarray(positions, np.uint64)
+    numbers, lanes = np.divmod(positions.ravel(), np.uint64(16 // np.dtype(dtype).itemsize))
+    values = block(seed, offset, numbers).view(dtype)
+    return values[np.arange(positions.size), lanes.astype(int)].reshape(positions.shape)
+
+
+def indices(shape):
+    return np.arange(math.prod(shape), dtype=np.uint64).reshape(shape)
+
+
+def keeps(seed, positions, rate, offset=0):
+    return draws(seed, offset, positions, "<u2").astype(int) >= round(
+        float(np.float32(rate)) * 65536
+    )
+
+
+def dropout_mask(seed, shape, rate, offset=0):
+    return keeps(seed, indices(shape), rate, offset)
+
+
+def dropout(seed, x, rate, offset=0):
+    """In float64."""
+    x = np.asarray(x).astype(np.float64)
+    return np.where(dropout_mask(seed, x.shape, rate, offset), x / ((1 - rate) or 1), 0)
+
+
+def bernoulli(seed, p, shape, offset=0):
+    uniform = draws(seed, offset, indices(shape), "<u4").astype(np.float32) * np.float32(2**-32)
+    return uniform + np.float32(2**-33) <= np.asarray(p).astype(np.float32)

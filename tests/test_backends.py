@@ -1,0 +1,119 @@
+"""Which backend is chosen, and what each op lowers to on hardware that may not be here."""
+
+import re
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from jaxops._core import backend as backends
+from jaxops._core import extension
+from tests.helpers import custom_calls, value_and_gradients
+
+KEY = jax.random.PRNGKey(0)
+
+
+def fused(x, **options):
+    def op(*args):
+        return jaxops.bias_dropout_add(KEY, *args, 0.1, **options)
+
+    return value_and_gradients(op, x, x, x[0].astype(jnp.float32), x)
+
+
+CASES = {
+    "dropout": (lambda x, **options: jaxops.dropout(KEY, x, 0.1, **options), ["dropout"]),
+    "fused": (fused, ["dropout", "dropout_backward"]),
+    "mask": (
+        lambda x, **options: jaxops.dropout_mask(KEY, x.shape, 0.1, **options),
+        ["dropout_mask"],
+    ),
+    "apply": (
+        lambda x, **options: jaxops.apply_dropout_mask(x, x > 0, 0.1, **options),
+        ["apply_dropout_mask"],
+    ),
+    "bernoulli": (lambda x, **options: jaxops.bernoulli(KEY, x, **options), ["bernoulli"]),
+}
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((256, 2048), jnp.bfloat16), ((301, 1099), jnp.float32)]
+)
+def test_lowering(name, shape, dtype):
+    function, handlers = CASES[name]
+    x = jax.ShapeDtypeStruct(shape, dtype)
+    assert custom_calls(function, "cuda", x) == [f"jaxops_{handler}" for handler in handlers]
+    assert custom_calls(function, "tpu", x) == ["tpu_custom_call"] * len(handlers)
+    assert custom_calls(function, "cpu", x) == []
+    mosaic = custom_calls(lambda x: function(x, backend="pallas"), "cuda", x)
+    assert [target.startswith("mosaic_gpu") for target in mosaic] == [True] * len(handlers)
+
+
+def test_a_named_backend_never_falls_back():
+    with pytest.raises(NotImplementedError, match="'cuda' does not run on platform 'cpu'"):
+        custom_calls(lambda x: jaxops.dropout(KEY, x, 0.1, backend="cuda"), "cpu", np.ones(4))
+
+
+def test_the_default_passes_over_a_backends_limit():
+    assert custom_calls(CASES["dropout"][0], "tpu", np.ones(4, np.float16)) == []
+
+
+def test_environment_sets_the_default(monkeypatch):
+    monkeypatch.setenv("JAXOPS_BACKEND", "xla")
+    assert custom_calls(lambda x: jaxops.dropout(KEY, x, 0.1), "cuda", np.ones(4)) == []
+    assert custom_calls(lambda x: jaxops.dropout(KEY, x, 0.1, backend="cuda"), "cuda", np.ones(4))
+    monkeypatch.setenv("JAXOPS_BACKEND", "fast")
+    with pytest.raises(ValueError, match=r"JAXOPS_BACKEND must be .* got 'fast'"):
+        jaxops.dropout(KEY, np.ones(4), 0.1)
+
+
+@pytest.mark.parametrize(
+    ("module", "capability", "cure", "kernels"),
+    [
+        (ImportError("no module"), "9.0", "Reinstall jaxops", 1),
+        (types.SimpleNamespace(runtime_error=lambda: "old"), "9.0", "driver 580", 1),
+        (types.SimpleNamespace(), "7.5", "capability 8.0 or later, got 7.5", 0),
+    ],
+)
+def test_an_unusable_extension_warns_once(monkeypatch, request, module, capability, cure, kernels):
+    gpu = types.SimpleNamespace(compute_capability=capability)
+    monkeypatch.setattr(extension, "devices", lambda: [gpu])
+    monkeypatch.setattr(extension, "_module", module)
+    monkeypatch.setattr(extension, "problem", extension.problem.__wrapped__)
+    request.addfinalizer(backends._warn_once.cache_clear)
+
+    def lower(size, **options):
+        x = np.ones(size + len(cure))  # a new shape, which no cache of lowerings has seen
+        return custom_calls(lambda x: jaxops.dropout(KEY, x, 0.1, **options), "cuda", x)
+
+    with pytest.warns(UserWarning, match=re.escape(cure)) as warnings:
+        targets = lower(1000) + lower(2000)
+    assert len(warnings) == 1
+    assert [target.startswith("mosaic_gpu") for target in targets] == [True] * 2 * kernels
+    with pytest.raises(NotImplementedError, match=re.escape(cure)):
+        lower(3000, backend="cuda")
+
+
+@pytest.mark.gpu
+def test_the_default_on_a_gpu_is_cuda():
+    assert backends.explain_default()[0] == "cuda"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("operands", "message"),
+    [
+        ([np.ones(1, np.float32), np.ones(8, np.float32)], "mask is missing"),
+        ([np.ones(1, np.float32), np.ones(8, np.float32), np.ones(4, bool)], "8 elements, got 4"),
+        ([np.ones(1, np.float32), np.ones(8, np.int32), np.ones(8, bool)], "x has a dtype"),
+    ],
+)
+def test_handlers_check_their_buffers(operands, message):
+    results = [jax.ShapeDtypeStruct((8,), np.float32)]
+    batched = jax.vmap(lambda *xs: extension.call("apply_dropout_mask", results, *xs)[0])
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        jax.jit(batched)(*(x[None] for x in operands)).block_until_ready()
