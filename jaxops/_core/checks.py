@@ -49,7 +49,7 @@ def options(
             ) from None
     if out_sharding is not None:
         mesh = getattr(out_sharding, "mesh", jax.sharding.get_abstract_mesh())
-        spec = getattr(out_sharding, "spec", out_sharding)
+        spec: Any = getattr(out_sharding, "spec", out_sharding)
         used = {name for entry in spec for name in axis_names(entry)}
         if len(spec) > rank or not used <= set(mesh.explicit_axes):
             raise ValueError(
@@ -122,7 +122,7 @@ def rate(value: ArrayLike, name: str = "rate", like: Any = np.float32) -> jax.Ar
         return lax.stop_gradient(jnp.asarray(value, dtype))
     if not 0 <= (number := float(value)) <= 1:  # type: ignore[arg-type]
         raise ValueError(
-            f"{name} must lie in [0, 1], got {number}. It is the probability of dropping an element."
+            f"{name} must lie in [0, 1], got {number}. It is the share of elements to drop."
         )
     return jnp.asarray(number, dtype) if number else None
 

@@ -116,9 +116,8 @@ class Kernel:
     def _lower(
         self, platform: str, ctx: mlir.LoweringRuleContext, *values: Any, plan: Plan, devices: Any
     ) -> Any:
-        empty = any(0 in aval.shape for aval in (*ctx.avals_in, *ctx.avals_out))
-
         def first_that_applies(*arrays: jax.Array) -> Sequence[jax.Array]:
+            empty = any(0 in x.shape for x in (*arrays, *plan.results))
             for backend in candidates(plan.backend, platform):
                 if backend == "xla" or empty:
                     break

@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -171,7 +171,7 @@ def _first_mesh(*meshes: Any) -> Any:
 
 def _lowering_mesh(ctx: mlir.LoweringRuleContext) -> Any:
     enclosing = getattr(ctx.module_context.axis_context, "mesh", None)
-    meshes = [aval.sharding.mesh for aval in ctx.avals_in]
+    meshes = [cast(Any, aval).sharding.mesh for aval in ctx.avals_in]
     return _first_mesh(*meshes, *([] if enclosing is None else [enclosing]))
 
 
@@ -211,7 +211,7 @@ def _on_shard(
     run: Run, plan: Plan, axes: Assignment, index: jax.Array, *leaves: jax.Array
 ) -> list[jax.Array]:
     counts, inner = place([axes.get(dim, ()) for dim in range(len(plan.counts))])
-    index = index * jnp.broadcast_to(np.int32(counts), index.shape)
+    index = index * jnp.broadcast_to(np.array(counts, np.int32), index.shape)
     index += jnp.broadcast_to(inner, index.shape)
     local = plan.split({dim: lax.axis_size(names) for dim, names in axes.items()})
     results = []
@@ -225,7 +225,7 @@ def _sharding_rule(plan: Plan, shapes: Sequence[tuple[int, ...]]) -> cp.SdyShard
     """Tells the compiler which dimensions correspond, so that shardings propagate."""
     units = plan.units(shapes)
     whole: list[str] = []
-    sizes: dict[str, int] = {}
+    sizes: dict[str, Any] = {}
 
     def factor(dim: int | None, size: int) -> Any:
         if dim is not None and size == units[dim]:

@@ -1,4 +1,4 @@
-"""64-bit unsigned integers as pairs of uint32, which work without x64 and in every Pallas lowering."""
+"""64-bit unsigned integers as pairs of uint32, which need no x64 and work in every kernel."""
 
 from typing import Any, NamedTuple
 
