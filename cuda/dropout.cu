@@ -93,7 +93,7 @@ void dropout(Call& call) {
     const T* in = data<T>(x, x.size);
     T* out = data<T>(y, x.size);
     if (!bias && !residual) return map<kPacks<T>>(call, x, Drop<T, regular>{args, in, out});
-    const auto shift = RowVector<T>::read(bias, bias ? x.dim(-1) : 0);
+    const auto shift = RowVector<T>::read(bias, x.shape.empty() || !bias ? 1 : x.dim(-1));
     with_type<T, float>(residual ? residual : x, [&]<class Residual>(Residual) {
       using Op = BiasDropAdd<T, Residual, decltype(regular)::value>;
       map<kPacks<T>>(call, x, Op{args, in, shift, optional_data<Residual>(residual, x.size), out});
