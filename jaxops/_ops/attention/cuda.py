@@ -1,0 +1,122 @@
+"""Calls the handlers in `cuda/attention/`."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._core import extension
+from jaxops._core.backend import UnsupportedError
+from jaxops._core.elementwise.cuda import same_or_float32
+from jaxops._core.plan import Shard
+from jaxops._core.stream import Stream
+
+_MAX_LENGTH = 2**29
+_QUERY_PADDING = 128
+_BUSY_BLOCKS = 128  # about as many as a GPU runs at once
+_MAX_SPLITS = 8
+
+
+def forward(shard: Shard, *, query: jax.Array, **problem: Any) -> list[jax.Array]:
+    operands, attributes, _ = _problem(shard, query=query, **problem)
+    out, lse = extension.call("attention", [operands[0], shard.results[1]], *operands, **attributes)
+    return [out[..., : query.shape[-1]], lse]
+
+
+def backward(
+    shard: Shard,
+    *,
+    out: jax.Array,
+    lse: jax.Array,
+    dout: jax.Array,
+    reproducible: bool,
+    **problem: Any,
+) -> list[jax.Array]:
+    operands, attributes, sign = _problem(shard, **problem)
+    (batch, queries, heads, size), (_, keys, kv_heads, _) = (x.shape for x in operands[:2])
+
+    # A reproducible pass lets no two blocks add to one address. So it keeps several copies of the
+    # query gradient, enough to occupy the GPU, and leaves the bias gradient's sums to XLA.
+    splits = min(-(-_BUSY_BLOCKS // (batch * kv_heads)), -(-keys // 128), _MAX_SPLITS)
+    dbias = shard.results[3] if len(shard.results) == 4 else None
+    spread = _float32(batch, heads, queries, keys) if dbias is not None and reproducible else dbias
+    rows = batch, heads, -(-queries // _QUERY_PADDING) * _QUERY_PADDING
+    width = max(64, 2 ** math.ceil(math.log2(size)))
+    scratch = _float32(2, *rows), _float32(splits if reproducible else 1, *rows, width)
+
+    *gradients, bias_terms, _, _ = extension.call(
+        "attention_backward",
+        [*operands[:3], spread, *scratch],
+        *operands,
+        _pad_head(out),
+        lse,
+        _pad_head(dout),
+        reproducible=reproducible,
+        **attributes,
+    )
+    dquery, dkey, dvalue = (x[..., : out.shape[-1]] for x in gradients)
+    results = [dquery if sign == 1 else dquery * sign, dkey, dvalue]
+    if dbias is not None:
+        summed = tuple(dim for dim, n in enumerate(dbias.shape) if n == 1)
+        results.append(bias_terms.sum(summed, keepdims=True))
+    return results
+
+
+def _problem(
+    shard: Shard,
+    *,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    bias: jax.Array | None,
+    mask: jax.Array | None,
+    query_lengths: jax.Array | None,
+    key_lengths: jax.Array | None,
+    query_segments: jax.Array | None,
+    key_segments: jax.Array | None,
+    stream: Stream | None,
+    rate: jax.Array | None,
+    scale: float,
+    window: tuple[int | None, int | None],
+    broadcast_dropout: bool,
+    kernels: str | None,
+) -> tuple[list[Any], dict[str, Any], int]:
+    """What `read_problem` takes, and the sign of the scale, which goes into the query."""
+    batch, _, heads, size = query.shape
+    if query.dtype not in (jnp.bfloat16, jnp.float16):
+        raise UnsupportedError(f"the kernels take bfloat16 and float16, got {query.dtype}.")
+    if size > 256:
+        raise UnsupportedError(f"the head size must be at most 256, got {size}.")
+    if (longest := max(*query.shape, *key.shape)) > _MAX_LENGTH:
+        raise UnsupportedError(f"no dimension may exceed 2**29, got {longest}.")
+
+    # The kernels take the maximum of the scores before scaling them.
+    sign = (scale > 0) - (scale < 0)
+    seed = place = None
+    if stream is not None:
+        origin = jnp.array([shard.origin(0, batch), shard.origin(2, heads)], jnp.uint32)
+        seed, place = stream.seed, jnp.concatenate([stream.offset, origin])
+    operands = [
+        *map(_pad_head, (query if sign == 1 else query * sign, key, value)),
+        same_or_float32(bias, query.dtype),
+        *(mask, query_lengths, key_lengths, query_segments, key_segments, seed, place, rate),
+    ]
+    left, right = (_MAX_LENGTH if reach is None else reach for reach in window)
+    attributes = dict(
+        scale=float(abs(scale) or 1),
+        left=left,
+        right=right,
+        broadcast_dropout=broadcast_dropout,
+        kernels=int(kernels.removeprefix("sm")) if kernels else 0,
+    )
+    return operands, attributes, sign
+
+
+def _pad_head(x: jax.Array) -> jax.Array:
+    """Rows are loaded 16 bytes at a time. The kernels pad the rest of the way themselves."""
+    return jnp.pad(x, [(0, 0)] * 3 + [(0, -x.shape[-1] % 8)]) if x.shape[-1] % 8 else x
+
+
+def _float32(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
