@@ -96,7 +96,7 @@ class Kernel:
         types = tuple(jax.ShapeDtypeStruct(r.shape[rank:], r.dtype) for r in plan.results)
 
         def item(index: jax.Array, *leaves: jax.Array) -> list[jax.Array]:
-            shard = Shard(types, plan.counts, index, platform)
+            shard = Shard(types, plan.counts, index, platform, dict(plan.axes))
             operands = jax.tree.unflatten(plan.tree, leaves)
             return list(self._implementations[backend](shard, **operands, **dict(plan.params)))
 

@@ -214,6 +214,7 @@ def _on_shard(
     index = index * jnp.broadcast_to(np.array(counts, np.int32), index.shape)
     index += jnp.broadcast_to(inner, index.shape)
     local = plan.split({dim: lax.axis_size(names) for dim, names in axes.items()})
+    local = dataclasses.replace(local, axes=tuple(axes.items()))
     results = []
     for result, value in zip(plan.results, run(local, index, *leaves), strict=True):
         lacked = tuple(name for dim in axes if dim not in result.dims for name in axes[dim])

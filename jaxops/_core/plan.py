@@ -62,6 +62,7 @@ class Shard:
     counts: tuple[int, ...]  # the number of shards along each dimension
     index: jax.Array  # int32: which of them this is
     platform: str | None  # None outside lowering, where only `xla` functions run
+    axes: Mapping[int | None, tuple[Hashable, ...]]  # the mesh axes that a collective may use
 
     def origin(self, dim: int, size: int) -> jax.Array | int:
         """Where this shard starts along `dim`, of which it holds `size` elements."""
@@ -80,6 +81,7 @@ class Plan:
     backend: Backend | None
     batch_rank: int = 0
     explicit: tuple[tuple[int | None, tuple[Hashable, ...]], ...] = ()  # mesh axes by dimension
+    axes: tuple[tuple[int | None, tuple[Hashable, ...]], ...] = ()  # the same, once on a shard
 
     def __repr__(self) -> str:
         return f"Plan(backend={self.backend}, params={dict(self.params)})"
