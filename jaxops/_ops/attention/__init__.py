@@ -1,0 +1,1 @@
+"""Flash attention with dropout inside the kernel."""

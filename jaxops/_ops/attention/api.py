@@ -1,0 +1,159 @@
+"""The public attention function: its dimensions and gradients."""
+
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+
+from jaxops._core import checks
+from jaxops._core.backend import Backend
+from jaxops._core.kernel import Kernel
+from jaxops._core.op import Op
+from jaxops._core.plan import Dims, Options, Result, Split
+from jaxops._core.stream import make_stream
+from jaxops._ops.attention import arguments, cuda, pallas, xla
+
+
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: int | tuple[int | None, int | None] | None = None,
+    return_residual: bool = False,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    dropout_rate: ArrayLike = 0.0,
+    dropout_key: jax.Array | None = None,
+    broadcast_dropout: bool = False,
+    reproducible: bool = False,
+    offset: ArrayLike = 0,
+    shard_spec: PartitionSpec | None = None,
+    backend: Backend | None = None,
+) -> Any:
+    """`dropout(softmax(scale * query @ key.T + bias)) @ value`, in memory linear in length.
+
+    The arguments up to `return_residual` are those of `jax.nn.dot_product_attention`. A query that
+    can see no key gives zeros.
+
+    Args:
+      query: (batch, queries, heads, head size). All three inputs may leave out the batch.
+      key: (batch, keys, key heads, head size). `heads` is a multiple of `key heads`.
+      value: like `key`.
+      bias: added to the scores. It broadcasts to (batch, heads, queries, keys).
+      mask: bool, True where a key is visible. It broadcasts like `bias`.
+      scale: of the scores. None is `1 / sqrt(head size)`.
+      is_causal: whether query `q` sees only the keys up to `q`.
+      query_seq_lengths: (batch,). Queries past them give zeros.
+      key_value_seq_lengths: (batch,). Keys past them are hidden.
+      local_window_size: `(left, right)`, or one size for both. Query `q` sees the keys from
+        `q - left` to `q + right`. None leaves a side open.
+      return_residual: whether to return the scores' logsumexp as well: (batch, queries, heads),
+        in the dtype of `query`, with no gradient.
+      segment_ids: (batch, length) integers, or a tuple of the queries' and the keys'. A query
+        sees only keys with its own id.
+      dropout_rate: a scalar in [0, 1]. A traced rate is clamped, and gets no gradient.
+      dropout_key: a JAX random key. It may be None if the rate is a static 0.
+      broadcast_dropout: whether all batch entries and heads share one mask.
+      reproducible: whether the CUDA backward pass must give the same bits on every run.
+      offset: selects one of 2**64 independent masks for the key, such as one for each layer.
+      shard_spec: inside `shard_map` or `pmap`, the axes that split the batch and the heads of
+        `query`. With it the shards together get the mask of the whole batch.
+      backend: "cuda", "pallas" or "xla". None takes the fastest that can run.
+    """
+    q, k, v = arguments.inputs(query, key, value)
+    rank = checks.floating("query", query).ndim
+    options = arguments.options(backend, shard_spec, rank)
+    batch, queries, heads, _ = q.shape
+    keys = k.shape[1]
+
+    rate = checks.rate(dropout_rate, "dropout_rate", like=q.dtype)
+    if rate is not None and dropout_key is None:
+        raise ValueError(
+            f"a dropout_rate that is traced or above 0 needs a dropout_key, got {dropout_rate} "
+            "and no key. Pass dropout_key=jax.random.key(seed)."
+        )
+    q, static_scale = arguments.scale(scale, q)
+    query_segments, key_segments = arguments.segments(segment_ids, batch, queries, keys)
+    per_entry = (batch,), "one length for each batch entry"
+    operands = dict(
+        query=q,
+        key=k,
+        value=v,
+        bias=arguments.bias(bias, (batch, heads, queries, keys)),
+        mask=arguments.mask(mask, (batch, heads, queries, keys)),
+        query_lengths=arguments.integers("query_seq_lengths", query_seq_lengths, *per_entry),
+        key_lengths=arguments.integers("key_value_seq_lengths", key_value_seq_lengths, *per_entry),
+        query_segments=query_segments,
+        key_segments=key_segments,
+        stream=None if rate is None else make_stream(dropout_key, offset, "dropout_key"),
+        rate=rate,
+    )
+    out, lse = _attention(
+        options,
+        operands,
+        scale=static_scale,
+        window=arguments.window(local_window_size, is_causal, queries, keys),
+        broadcast_dropout=bool(broadcast_dropout),
+        kernels=arguments.kernels(),
+        reproducible=bool(reproducible),
+    )
+    out = out if rank == 4 else out[0]
+    if not return_residual:
+        return out
+    residual = lax.stop_gradient(lse).swapaxes(1, 2).astype(out.dtype)
+    return out, residual if rank == 4 else residual[0]
+
+
+# The work splits along the batch and the heads, which are dimensions 0 and 2 of the query.
+_DIMS: dict[str, Dims] = {
+    **dict.fromkeys(["query", "key", "value", "out", "dout"], (0, None, 2, None)),
+    **dict.fromkeys(["bias", "mask"], (0, 2, None, None)),
+    **dict.fromkeys(["query_lengths", "key_lengths"], (0,)),
+    **dict.fromkeys(["query_segments", "key_segments"], (0, None)),
+    "lse": (0, 2, None),
+}
+
+_FORWARD = Kernel("attention", xla=xla.forward, pallas=pallas.forward, cuda=cuda.forward)
+_BACKWARD = Kernel(
+    "attention_backward", xla=xla.backward, pallas=pallas.backward, cuda=cuda.backward
+)
+
+
+def _split(operands: dict[str, Any]) -> dict[str, Any]:
+    return {name: Split(x, _DIMS[name]) if name in _DIMS else x for name, x in operands.items()}
+
+
+def _forward(
+    options: Options, *, reproducible: bool, **given: Any
+) -> tuple[tuple[jax.Array, jax.Array], Any]:
+    params = {name: given.pop(name) for name in ("scale", "window", "broadcast_dropout", "kernels")}
+    query = given["query"]
+    batch, queries, heads, _ = query.shape
+    results = [
+        Result(query.shape, query.dtype, _DIMS["out"]),
+        Result((batch, heads, queries), checks.compute_dtype(query.dtype), _DIMS["lse"]),
+    ]
+    out, lse = _FORWARD(options, _split(given), results, **params)
+    return (out, lse), given | dict(out=out, lse=lse)
+
+
+def _backward(
+    options: Options, saved: dict[str, Any], cotangents: Any, wanted: frozenset[str], **params: Any
+) -> dict[str, jax.Array | None]:
+    dtypes = dict.fromkeys(["query", "key", "value"], saved["query"].dtype)
+    if "bias" in wanted:
+        dtypes["bias"] = saved["lse"].dtype
+    results = [Result(saved[name].shape, dtype, _DIMS[name]) for name, dtype in dtypes.items()]
+    gradients = _BACKWARD(options, _split(saved | dict(dout=cotangents[0])), results, **params)
+    return dict(zip(dtypes, gradients, strict=True))
+
+
+_attention = Op(_forward, _backward)

@@ -1,0 +1,1 @@
+"""The mask of attention dropout, alone and applied to probabilities."""

@@ -1,0 +1,99 @@
+"""Attention problems, and their comparison with the dense reference."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxops
+from tests import attention_reference as reference
+from tests.helpers import f64, normal
+
+SEED = 0x0123456789ABCDEF
+KEY = np.array([SEED >> 32, SEED % 2**32], np.uint32)
+
+
+def problem(shape, dtype, *, bias=None, bias_dtype=np.float32, mask=None, segments=0, **options):
+    """The arrays (query, key, value, bias, dout) and the options of a problem.
+
+    `shape` is (batch, queries, keys, heads, key heads, head size). `bias` and `mask` are shapes.
+    `segments` counts sorted segments, or if negative, scattered ones.
+    """
+    batch, queries, keys, heads, key_heads, size = shape
+    rng = np.random.default_rng(shape)
+    query, dout = (normal(seed, (batch, queries, heads, size), dtype) for seed in (1, 2))
+    key, value = (normal(seed, (batch, keys, key_heads, size), dtype) for seed in (3, 4))
+    if bias is not None:
+        bias = normal(5, bias, bias_dtype)
+    if mask is not None:
+        options["mask"] = rng.random(mask) < 0.7
+    if segments:
+        ids = [rng.integers(0, abs(segments), (batch, n), np.int32) for n in (queries, keys)]
+        ids = [np.sort(x) if segments > 0 else x for x in ids]
+        options["segment_ids"] = ids[0] if queries == keys else tuple(ids)
+    for name in ("query_seq_lengths", "key_value_seq_lengths"):
+        if name in options:
+            options[name] = np.array(options[name], np.int32)
+    return (query, key, value, bias, dout), {"dropout_rate": 0.1, **options}
+
+
+def passes(query, key, value, bias, dout, dropout_key=KEY, **options):
+    """What `reference.attention` returns, from jaxops."""
+    attend = functools.partial(
+        jaxops.dot_product_attention, dropout_key=dropout_key, return_residual=True, **options
+    )
+    with jax.default_matmul_precision("highest"):
+        out, pullback, lse = jax.vjp(attend, query, key, value, bias, has_aux=True)
+        dquery, dkey, dvalue, dbias = pullback(dout)
+    results = dict(out=out, lse=lse, dquery=dquery, dkey=dkey, dvalue=dvalue)
+    return results if bias is None else results | dict(dbias=dbias)
+
+
+def run(arrays, options, **more):
+    with jax.default_matmul_precision("highest"):
+        return jax.jit(functools.partial(passes, **options, **more))(*arrays)
+
+
+def expected(arrays, options):
+    options = {name: x for name, x in options.items() if name != "reproducible"}
+    return reference.attention(*arrays, **{"seed": SEED, **options})
+
+
+def assert_close(actual, wanted):
+    """Each result is within a few roundings, both on average and in its worst element."""
+    assert actual.keys() == wanted.keys()
+    eps = float(jnp.finfo(actual["out"].dtype).eps)
+    eps *= 1 if eps > 1e-6 else 16  # Sums in the inputs' own precision lose more than a rounding.
+    faults = []
+    for name, exact in wanted.items():
+        assert actual[name].shape == exact.shape, name
+        found, hidden = f64(actual[name]), np.isinf(exact)
+        if not np.array_equal(found == -np.inf, hidden):
+            faults.append(f"{name}: -inf in other places than the rows that see no key")
+        found, exact = np.where(hidden, 0, found), np.where(hidden, 0, exact)
+        # A gradient that cancels to 0, as with one key, keeps the rounding of its terms.
+        size = np.sqrt(np.mean(exact**2))
+        size = size if size > 1e-9 else np.abs(wanted["dvalue"]).max() * 4 + 1e-30
+        error = np.abs(found - exact)
+        rows = np.sqrt(np.mean(exact**2, -1, keepdims=True))
+        relative = np.nan_to_num(error / (size + rows + np.abs(exact)), nan=np.inf)
+        average = np.sqrt(np.mean(error**2)) / size
+        if not (average <= 2 * eps and relative.max() <= 16 * eps):
+            at = tuple(map(int, np.unravel_index(relative.argmax(), exact.shape)))
+            bad = np.argwhere(relative > 16 * eps)
+            span = f" from {bad.min(0)} to {bad.max(0)}" if len(bad) else ""
+            faults.append(
+                f"{name} {exact.shape}: relative error {average:.2g} (limit {2 * eps:.2g}); "
+                f"worst at {at}: {found[at]:.5g} for {exact[at]:.5g}; {len(bad)} bad{span}; "
+                f"{np.isnan(found).sum()} NaN"
+            )
+    assert not faults, "\n" + "\n".join(faults)
+
+
+def check(shape, dtype, backend, **description):
+    arrays, options = problem(shape, dtype, **description)
+    actual = run(arrays, options, backend=backend)
+    for name, like in zip(("dquery", "dkey", "dvalue", "dbias"), arrays, strict=False):
+        assert like is None or actual[name].dtype == like.dtype
+    assert_close(actual, expected(arrays, options))
