@@ -62,7 +62,8 @@ class Shard:
     counts: tuple[int, ...]  # the number of shards along each dimension
     index: jax.Array  # int32: which of them this is
     platform: str | None  # None outside lowering, where only `xla` functions run
-    axes: Mapping[int | None, tuple[Hashable, ...]]  # the mesh axes that a collective may use
+    # By dimension, the mesh axes that a collective may use.
+    axes: Mapping[int | None, tuple[Hashable, ...]] = dataclasses.field(default_factory=dict)
 
     def origin(self, dim: int, size: int) -> jax.Array | int:
         """Where this shard starts along `dim`, of which it holds `size` elements."""
