@@ -31,6 +31,7 @@ class Op:
 
     With `backend="xla"` there is no custom rule, so forward mode works and `backward` is not
     used. An op whose definition differentiates badly keeps its rule with `always=True`.
+    `primal`, if given, stands in for `forward` where no gradient is taken.
     """
 
     def __init__(
@@ -39,8 +40,10 @@ class Op:
         backward: Callable[..., dict[str, jax.Array | None]],
         *,
         always: bool = False,
+        primal: Callable[..., tuple[Any, Any]] | None = None,
     ) -> None:
         self._forward, self._backward, self._always = forward, backward, always
+        self._alone = primal or forward
         self._with_rule = jax.custom_vjp(self._primal, nondiff_argnums=(0,))
         self._with_rule.defvjp(self._forward_rule, self._backward_rule, symbolic_zeros=True)
         self._call = jax.jit(self._apply, static_argnums=0)
@@ -54,7 +57,7 @@ class Op:
         return function(params, *partition.vary_together((options, operands)))
 
     def _primal(self, params: Any, options: Options, operands: dict[str, Any]) -> Any:
-        return self._forward(options, **operands, **dict(params))[0]
+        return self._alone(options, **operands, **dict(params))[0]
 
     def _forward_rule(self, params: Any, options: Options, operands: dict[str, Any]) -> Any:
         options, values = jax.tree.map(lambda x: x.value, (options, operands))
