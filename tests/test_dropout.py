@@ -64,7 +64,19 @@ def test_mixed_and_absent_operands(backend, dtypes):
 
 @pytest.mark.parametrize(
     "shape",
-    [(), (0,), (0, 4), (4, 0), (9,), (300, 1), (700, 3), (2, 3, 5, 7), (531, 1027), (3, 8200)],
+    [
+        (),
+        (0,),
+        (0, 4),
+        (4, 0),
+        (9,),
+        (300, 1),
+        (700, 3),
+        (2, 3, 5, 7),
+        (531, 1027),
+        (3, 8200),
+        (80, 301),
+    ],
 )
 def test_shapes(backend, shape):
     check_fused(backend, shape, [jnp.bfloat16, jnp.float32, jnp.bfloat16])

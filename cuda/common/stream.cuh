@@ -12,6 +12,7 @@ struct StreamArgs {
 
   const uint32_t* seeds;   // for each item: a key's two words
   const uint32_t* places;  // for each item: the offset, then the position of its first element
+                           // with the high word inverted
   // Positions are consecutive, and start at a Philox block: so it is unless an inner dimension is
   // split or broadcast. Kernels are compiled for both cases, since the other doubles the registers.
   bool regular;
@@ -42,7 +43,7 @@ class ItemStream {
   __device__ __forceinline__ ItemStream(const StreamArgs& args, int64_t item) : args_(args) {
     const uint32_t* place = args.places + 4 * item;
     stream_ = Stream::from_key(args.seeds + 2 * item, uint64_t{place[1]} << 32 | place[0]);
-    base_ = uint64_t{place[3]} << 32 | place[2];
+    base_ = uint64_t{~place[3]} << 32 | place[2];
   }
 
   // The draws of the shard's elements from `index` on. Draw is an unsigned type of 16 to 64 bits.
@@ -53,10 +54,13 @@ class ItemStream {
     if (!kRegular && (args_.strides[0] != 1 || run.length < kPack || run.position % kPerBlock)) {
       return scattered_draws<Draw>(index, run);
     }
+    // Divided apart, the terms let a thread's packs share all but one addition.
+    const uint64_t number =
+        kRegular ? base_ / kPerBlock + uint64_t(index) / kPerBlock : run.position / kPerBlock;
     uint4 blocks[kPack / kPerBlock];
 #pragma unroll
     for (int i = 0; i < kPack / kPerBlock; ++i) {
-      blocks[i] = stream_.block(run.position / kPerBlock + i);
+      blocks[i] = stream_.block(kRegular ? number | i : number + i);
     }
     Pack<Draw> pack;
     memcpy(&pack, blocks, sizeof pack);

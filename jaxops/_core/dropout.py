@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxops._core.positions import Positions
 from jaxops._core.stream import Stream
-from jaxops._core.wide import U32, Wide
+from jaxops._core.wide import U32, Position
 
 
 class Rule(NamedTuple):
@@ -25,7 +25,7 @@ class Rule(NamedTuple):
         threshold = jnp.round(rate.astype(jnp.float32) * 65536).astype(U32)
         return cls(threshold, jnp.where(rate < 1, 1 / (1 - rate), 0))
 
-    def keeps(self, stream: Stream, position: Wide) -> jax.Array:
+    def keeps(self, stream: Stream, position: Position) -> jax.Array:
         """The mask at the given positions."""
         return stream.halfwords(position) >= self.threshold
 

@@ -12,7 +12,7 @@ from jax import lax
 from jaxops._core.backend import UnsupportedError
 from jaxops._core.plan import Shard
 from jaxops._core.stream import Stream
-from jaxops._core.wide import U32, Wide
+from jaxops._core.wide import U32, InPack, Position, Wide
 
 _MAX_CUDA_RANK = 8
 
@@ -75,6 +75,13 @@ class Positions:
             row = lax.div(row, U32(size))
         return self.at(*[row, *reversed(outer)][: len(self.shape) - 1], column)
 
+    def at_pack(self, row: Any, first: Any, lane: Any) -> Position:
+        """The same at column `first + lane`, where 8 divides `first` and `lane` is under 8."""
+        *outer, inner = self.strides
+        if inner == 1 and math.gcd(self.alignment, *outer) % 8 == 0:
+            return InPack(self.at_row(row, first), lane)
+        return self.at_row(row, first + lane)
+
     def everywhere(self) -> Wide:
         """The positions of all elements. Broadcast dimensions have size 1."""
         rank = len(self.shape)
@@ -94,7 +101,9 @@ class Positions:
             raise UnsupportedError(
                 f"at most {_MAX_CUDA_RANK} dimensions may be split or broadcast."
             )
-        base = jnp.stack([self.base.low, U32(0) if self.base.high is None else self.base.high])
+        # XLA fills a constant of equal words with a kernel of its own, which doubles the time of
+        # a small op. With one word inverted, the usual zeros stay a constant.
+        base = jnp.stack([self.base.low, ~(U32(0) if self.base.high is None else self.base.high)])
         attributes = dict(extents=merged.shape, strides=merged.strides, alignment=self.alignment)
         return [stream.seed, jnp.concatenate([stream.offset, base])], attributes
 

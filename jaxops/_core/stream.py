@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxops._core.wide import MASK32, U32, Wide, high_product
+from jaxops._core.wide import MASK32, U32, Position, Wide, high_product
 
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
@@ -42,19 +42,22 @@ class Stream(NamedTuple):
         counter = self.offset[0], self.offset[1], number.low, high
         return philox(counter, self.seed[1], self.seed[0])
 
-    def halfwords(self, position: Wide) -> Any:
+    def halfwords(self, position: Position) -> Any:
         """The 16-bit draw at each position, eight to a block, as uint32."""
-        word = pick(self.block(position.shifted_right(3)), position.low >> U32(1))
-        return (word >> ((position.low & U32(1)) * U32(16))) & U32(0xFFFF)
+        number, lane = position.divided(3)
+        word = pick(self.block(number), lane >> U32(1))
+        return (word >> ((lane & U32(1)) * U32(16))) & U32(0xFFFF)
 
-    def words(self, position: Wide) -> Any:
+    def words(self, position: Position) -> Any:
         """The 32-bit draw at each position, four to a block."""
-        return pick(self.block(position.shifted_right(2)), position.low)
+        number, lane = position.divided(2)
+        return pick(self.block(number), lane)
 
-    def doublewords(self, position: Wide) -> Wide:
+    def doublewords(self, position: Position) -> Wide:
         """The 64-bit draw at each position, two to a block."""
-        a, b, c, d = self.block(position.shifted_right(1))
-        first = (position.low & U32(1)) == U32(0)
+        number, lane = position.divided(1)
+        a, b, c, d = self.block(number)
+        first = lane == U32(0)
         return Wide(jnp.where(first, a, c), jnp.where(first, b, d))
 
 

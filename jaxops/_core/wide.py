@@ -43,3 +43,27 @@ class Wide(NamedTuple):
         if self.high is None:
             return Wide(low)
         return Wide(low | (self.high << U32(32 - bits)), self.high >> U32(bits))
+
+    def divided(self, bits: int) -> tuple["Wide", Any]:
+        """The quotient and the remainder of a division by `2**bits`."""
+        return self.shifted_right(bits), self.low & U32(2**bits - 1)
+
+
+class InPack(NamedTuple):
+    """`first + lane`, where 8 divides `first` and `lane` is under 8.
+
+    With the terms apart, a compiler sees that neighbours share a Philox block, and computes it
+    once for them all.
+    """
+
+    first: Wide
+    lane: Any
+
+    def divided(self, bits: int) -> tuple[Wide, Any]:
+        """As `Wide.divided`, for at most 3 bits."""
+        low, high = self.first.shifted_right(bits)
+        low = low if bits == 3 else low | (self.lane >> U32(bits))
+        return Wide(low, high), self.lane & U32(2**bits - 1)
+
+
+Position = Wide | InPack

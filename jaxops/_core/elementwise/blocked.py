@@ -24,8 +24,7 @@ def launch(shard: Shard, job: Job) -> list[jax.Array]:
         column = pl.program_id(0) * width + lax.broadcasted_iota(jnp.int32, block, 1)
         tiles = job.tile(
             [ref.at[0] for ref in scalars],
-            row.astype(jnp.uint32),
-            column.astype(jnp.uint32),
+            [x.astype(jnp.uint32) for x in (row, column & ~7, column & 7)],
             *(jnp.broadcast_to(ref[...], block) for ref in inputs),
         )
         for ref, tile in zip(outputs, tiles[: len(job.dtypes)], strict=False):

@@ -11,7 +11,7 @@ import jax
 class Job:
     """A launcher returns one matrix for each dtype, then the float32 column sums if asked."""
 
-    tile: Callable[..., list[jax.Array]]  # (scalar refs, row, column, *tiles) -> tiles
+    tile: Callable[..., list[jax.Array]]  # (scalar refs, arguments of at_pack, *tiles) -> tiles
     rows: int
     columns: int
     scalars: Sequence[jax.Array]  # short vectors

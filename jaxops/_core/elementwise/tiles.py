@@ -15,9 +15,8 @@ from jaxops._core.elementwise import blocked, mosaic
 from jaxops._core.elementwise.job import Job
 from jaxops._core.plan import Shard
 from jaxops._core.positions import Positions
-from jaxops._core.wide import U32, Wide
 
-_FLAT_WIDTH = 2048
+_JOINED_WIDTH = 2048
 
 
 def map_tiles(
@@ -39,13 +38,16 @@ def map_tiles(
     present, operand_tree = jax.tree.flatten(operands)
     is_vector = [x.size == x.shape[-1] == shape[-1] < size if x.ndim else False for x in present]
     by_column = sum_columns or any(is_vector)
-    positions = positions.merged(keep_last=by_column)
-    if len(positions.shape) == 1 and not by_column:
-        (stride,) = positions.strides
+    flat, positions = positions.merged(), positions.merged(keep_last=by_column)
+    width, joined = shape[-1] if by_column else positions.shape[-1], 1
+    # On a TPU, to reshape the rows is to copy them.
+    if len(flat.shape) == 1 and not (by_column and shard.platform == "tpu"):
+        (stride,), width = flat.strides, width if by_column else 1
+        joined = _rows_to_join(size // width, width)
         positions = dataclasses.replace(
-            positions,
-            shape=(-(-size // _FLAT_WIDTH), _FLAT_WIDTH),
-            strides=(_FLAT_WIDTH * stride, stride),
+            flat,
+            shape=(-(-size // (joined * width)), joined * width),
+            strides=(joined * width * stride, stride),
         )
     rows, columns = math.prod(positions.shape[:-1]), positions.shape[-1]
     if max(rows, columns) >= 2**31:
@@ -54,23 +56,20 @@ def map_tiles(
     def as_matrix(x: jax.Array, vector: bool) -> jax.Array:
         x = x.astype(_stored(x.dtype))
         if vector:
-            return x.reshape(1, columns)
+            return jnp.tile(x.reshape(1, width), (1, joined))
         flat = jnp.broadcast_to(x, shape).ravel()
         return jnp.pad(flat, (0, rows * columns - size)).reshape(rows, columns)
 
     leaves, scalar_tree = jax.tree.flatten((scalars, positions.base))
     dtypes = [_stored(result.dtype) for result in shard.results]
 
-    def tile(scalar_refs: Sequence[Any], row: Any, column: Any, *tiles: Any) -> list[jax.Array]:
+    def tile(scalar_refs: Sequence[Any], place: Sequence[Any], *tiles: Any) -> list[jax.Array]:
         values = [
             tuple(ref[i] for i in range(leaf.size)) if leaf.ndim else ref[0]
             for ref, leaf in zip(scalar_refs, leaves, strict=True)
         ]
         scalars, base = jax.tree.unflatten(scalar_tree, values)
-        if positions.alignment % 8 == 0:
-            # Changes nothing, but shows the compiler that eight neighbours share a Philox block.
-            base = Wide(base.low & ~U32(7), base.high)
-        position = dataclasses.replace(positions, base=base).at_row(row, column)
+        position = dataclasses.replace(positions, base=base).at_pack(*place)
         results = function(position, scalars, *jax.tree.unflatten(operand_tree, tiles))
         return [
             (jnp.where(x, 1, 0) if x.dtype == bool else x).astype(dtype)
@@ -87,10 +86,23 @@ def map_tiles(
         sum_columns=sum_columns,
     )
     results = mosaic.launch(job) if shard.platform == "cuda" else blocked.launch(shard, job)
+    if sum_columns:
+        results[-1] = results[-1].reshape(joined, width).sum(0)
     return [
         x.ravel()[: result.size].reshape(result.shape).astype(result.dtype)
         for x, result in zip(results, shard.results, strict=True)
     ]
+
+
+def _rows_to_join(rows: int, width: int) -> int:
+    """So many rows make a long row of whole packs, with none left over if that can be done."""
+    fewest = 8 // math.gcd(width, 8)
+    joined = math.gcd(rows, _JOINED_WIDTH // math.gcd(width, _JOINED_WIDTH))
+    while joined > fewest and joined * width >= 16 * _JOINED_WIDTH:
+        joined //= 2
+    if joined >= fewest and joined * width >= _JOINED_WIDTH // 2:
+        return joined
+    return fewest * -(-_JOINED_WIDTH // (fewest * width))
 
 
 def _stored(dtype: Any) -> Any:

@@ -9,12 +9,12 @@ from jaxops._core.elementwise.tiles import map_tiles
 from jaxops._core.plan import Shard
 from jaxops._core.positions import Positions
 from jaxops._core.stream import Stream
-from jaxops._core.wide import Wide
+from jaxops._core.wide import Position
 from jaxops._ops.bernoulli.xla import draw, limits
 
 
 def sample(shard: Shard, *, stream: Stream, p: jax.Array) -> list[jax.Array]:
-    def tile(position: Wide, scalars: Any, *tiles: Any) -> Any:
+    def tile(position: Position, scalars: Any, *tiles: Any) -> Any:
         stream, shared = scalars
         return [draw(position, stream, *shared, *tiles)]
 

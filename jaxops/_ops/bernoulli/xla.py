@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxops._core.plan import Shard
 from jaxops._core.positions import Positions
 from jaxops._core.stream import Stream
-from jaxops._core.wide import U32, Wide
+from jaxops._core.wide import U32, Position
 
 
 def sample(shard: Shard, *, stream: Stream, p: jax.Array) -> list[jax.Array]:
@@ -25,7 +25,7 @@ def limits(p: jax.Array) -> list[jax.Array]:
     return [count.astype(U32), (count >> 32).astype(U32)]
 
 
-def draw(position: Wide, stream: Stream, *limit: Any) -> jax.Array:
+def draw(position: Position, stream: Stream, *limit: Any) -> jax.Array:
     """The sample at each position."""
     if len(limit) == 2:
         bits, (low, high) = stream.doublewords(position).shifted_right(11), limit

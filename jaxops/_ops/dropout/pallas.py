@@ -10,11 +10,11 @@ from jaxops._core.elementwise.tiles import map_tiles
 from jaxops._core.plan import Shard
 from jaxops._core.positions import Positions
 from jaxops._core.stream import Stream
-from jaxops._core.wide import Wide
+from jaxops._core.wide import Position
 from jaxops._ops.dropout.xla import add
 
 
-def _drop(position: Wide, scalars: Any, x: Any, bias: Any = None, residual: Any = None) -> Any:
+def _drop(position: Position, scalars: Any, x: Any, bias: Any = None, residual: Any = None) -> Any:
     stream, rule = scalars
     return [add(rule.apply(rule.keeps(stream, position), add(x, bias)), residual)]
 
@@ -34,7 +34,7 @@ def forward(
 
 
 def backward(shard: Shard, *, stream: Stream, rate: jax.Array, dy: jax.Array) -> list[jax.Array]:
-    def tile(position: Wide, scalars: Any, dy: Any) -> Any:
+    def tile(position: Position, scalars: Any, dy: Any) -> Any:
         (dx,) = _drop(position, scalars, dy)
         return [dx, dx]
 
@@ -43,7 +43,7 @@ def backward(shard: Shard, *, stream: Stream, rate: jax.Array, dy: jax.Array) ->
 
 
 def mask(shard: Shard, *, stream: Stream, rate: jax.Array) -> list[jax.Array]:
-    def tile(position: Wide, scalars: Any) -> Any:
+    def tile(position: Position, scalars: Any) -> Any:
         stream, rule = scalars
         return [rule.keeps(stream, position)]
 
@@ -52,7 +52,7 @@ def mask(shard: Shard, *, stream: Stream, rate: jax.Array) -> list[jax.Array]:
 
 
 def apply(shard: Shard, *, x: jax.Array, mask: jax.Array, rate: jax.Array) -> list[jax.Array]:
-    def tile(position: Wide, rule: Rule, x: Any, mask: Any) -> Any:
+    def tile(position: Position, rule: Rule, x: Any, mask: Any) -> Any:
         return [rule.apply(mask.astype(jnp.int32) != 0, x)]
 
     positions = Positions.of(shard, x.shape)
