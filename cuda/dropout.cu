@@ -40,12 +40,7 @@ struct BiasDropAdd {
   }
   __device__ ItemDropout<kRegular> prepare(int64_t item) const { return {dropout, item}; }
   __device__ void apply(const auto& drop, auto site, const Loaded& loaded) const {
-    Pack<float> value = convert<float>(loaded.x);
-    if (bias) {
-      const Pack<float> shift = bias.load(site.item, uint64_t(site.index) % bias.width);
-      value = make_pack([&](int i) { return value[i] + shift[i]; });
-    }
-    value = drop.apply(site.index, value);
+    const Pack<float> value = drop.apply(site.index, bias.added_to(convert<float>(loaded.x), site));
     site.store(y, make_pack([&](int i) { return value[i] + float(loaded.residual[i]); }));
   }
 };

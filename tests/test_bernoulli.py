@@ -42,6 +42,22 @@ def test_comparison_is_exact_in_float32(backend):
     assert not jaxops.bernoulli(KEY, np.nextafter(uniform, np.float32(0)), backend=backend).any()
 
 
+def test_a_shared_p_is_compared_as_exactly(backend):
+    words = reference.draws(4, 0, np.arange(2**14), "<u4")
+    uniform = words.astype(np.float32) * np.float32(2**-32) + np.float32(2**-33)
+    # Draws of every magnitude: each is rounded in its own way.
+    on = np.sort(uniform)[np.r_[:160, 160 : 2**14 : 200]]
+    p = np.r_[on, np.nextafter(on, np.float32(0)), np.float32([-1, 0, 1e-12, 1, 2, np.inf, np.nan])]
+    samples = jax.vmap(lambda p: jaxops.bernoulli(KEY, p, uniform.size, backend=backend))(p)
+    np.testing.assert_array_equal(samples, uniform <= p[:, None])
+
+
+def test_large_array(backend):
+    shape = (2**21 + 1001,)
+    samples = jaxops.bernoulli(KEY, 0.3, shape, backend=backend)
+    np.testing.assert_array_equal(samples, reference.bernoulli(4, 0.3, shape))
+
+
 def test_float64_p_gets_53_bits(backend, x64):
     uniform = (reference.draws(4, 0, np.arange(999), "<u8") >> np.uint64(11)) * 2.0**-53
     assert not jaxops.bernoulli(KEY, uniform, backend=backend).any()

@@ -18,6 +18,7 @@ constexpr int kThreads = 256;
 constexpr int kMinBlocks = 3;  // on each multiprocessor, which holds a thread to 80 registers
 constexpr int kWarp = 32;
 constexpr int kMaxGridHeight = 65535;
+constexpr int64_t kSmall = 1 << 19;  // elements, too few to give each multiprocessor a full block
 
 // Does kCount whole sites that are `stride` elements apart, and hands each result to `use`.
 template <int kCount, class Op, class Prepare, class Use>
@@ -48,12 +49,14 @@ __device__ __forceinline__ void do_ragged_sites(const Op& op, int64_t item, int6
   }
 }
 
+// A warp's packs are consecutive, so that only the last warp of an item can be ragged.
 template <int kPacks, class Op>
 __global__ void __launch_bounds__(kThreads, kMinBlocks)
     map_kernel(const __grid_constant__ Op op, int64_t batch, int64_t size) {
-  constexpr int kStride = kThreads * kPack;
+  constexpr int kStride = kWarp * kPack;
   const int64_t item = int64_t{blockIdx.z} * kMaxGridHeight + blockIdx.y;
-  const int64_t first = int64_t{blockIdx.x} * kPacks * kStride + threadIdx.x * kPack;
+  const int64_t warp = int64_t{blockIdx.x} * (blockDim.x / kWarp) + threadIdx.x / kWarp;
+  const int64_t first = warp * kPacks * kStride + threadIdx.x % kWarp * kPack;
   if (item >= batch) return;
   if (first + (kPacks - 1) * kStride + kPack <= size && item * size % kPack == 0) {
     do_whole_sites<kPacks>(
@@ -115,11 +118,12 @@ __global__ void __launch_bounds__(kThreads, kMinBlocks)
 template <int kPacks = 2, class Op>
 void map(const Call& call, const Buffer& like, const Op& op) {
   using namespace elementwise;
-  const int64_t blocks = ceil_div(like.size, kPacks * kThreads * kPack);
+  const int threads = like.size < kSmall ? 2 * kWarp : kThreads;
+  const int64_t blocks = ceil_div(like.size, kPacks * threads * kPack);
   require(blocks <= INT32_MAX, "the array is too large for one launch");
   const dim3 grid(blocks, std::min<int64_t>(like.batch, kMaxGridHeight),
                   ceil_div(like.batch, kMaxGridHeight));
-  map_kernel<kPacks><<<grid, kThreads, 0, call.stream()>>>(op, like.batch, like.size);
+  map_kernel<kPacks><<<grid, threads, 0, call.stream()>>>(op, like.batch, like.size);
 }
 
 // Also sums what `op.apply` returns down the columns, into a buffer from `partial_sums`.

@@ -76,6 +76,18 @@ __device__ __forceinline__ void store_aligned(T* to, const Pack<T>& pack) {
   }
 }
 
+// Sets each byte with one predicated instruction, where the compiler would select, shift and merge.
+__device__ __forceinline__ void store_aligned(bool* to, const Pack<bool>& pack) {
+  uint32_t words[2] = {};
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) {
+    asm("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p or.b32 %0, %0, %2; }"
+        : "+r"(words[i / 4])
+        : "r"(uint32_t{pack[i]}), "r"(1u << i % 4 * 8));
+  }
+  *reinterpret_cast<uint2*>(to) = {words[0], words[1]};
+}
+
 // Where one pack lies in the arrays of an op. A whole site has eight elements and is aligned.
 template <bool kWhole>
 struct Site {
@@ -112,16 +124,30 @@ struct RowVector {
   const void* values;  // null if absent
   uint32_t width;
   bool is_float;
+  uint64_t reciprocal;  // of the width, times 2^64
 
   static RowVector read(const Buffer& buffer, int64_t width) {
     require(width <= INT32_MAX, "a row vector must have under 2^31 elements");
     const bool is_float = buffer.dtype == DType::kF32;
     const void* values =
         buffer ? buffer.checked(is_float ? DType::kF32 : kDType<T>, width) : nullptr;
-    return {values, uint32_t(width), is_float};
+    return {values, uint32_t(width), is_float, UINT64_MAX / (width ? width : 1)};
   }
 
   __device__ explicit operator bool() const { return values != nullptr; }
+
+  // `index % width`, without the dozens of instructions that a division takes.
+  __device__ __forceinline__ uint32_t column_of(int64_t index) const {
+    const uint32_t rest = uint32_t(index) - uint32_t(__umul64hi(index, reciprocal)) * width;
+    return rest < width ? rest : rest - width;
+  }
+
+  // `x` plus the vector, if there is one.
+  __device__ __forceinline__ Pack<float> added_to(const Pack<float>& x, auto site) const {
+    if (!values) return x;
+    const Pack<float> shift = load(site.item, column_of(site.index));
+    return make_pack([&](int i) { return x[i] + shift[i]; });
+  }
 
   // The eight values from `column` on, wrapping round at the end of the row.
   __device__ __forceinline__ Pack<float> load(int64_t item, uint32_t column) const {
