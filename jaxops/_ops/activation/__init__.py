@@ -1,0 +1,1 @@
+"""A bias and an activation, alone or followed by dropout."""

@@ -1,0 +1,74 @@
+"""Bias, activation and dropout in plain jnp: the definition that the kernels follow."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._core import checks
+from jaxops._core.dropout import Rule
+from jaxops._core.plan import Shard
+from jaxops._core.positions import Positions
+from jaxops._core.stream import Stream
+
+ACTIVATIONS: dict[str, Callable[[jax.Array, float], jax.Array]] = {
+    "identity": lambda x, slope: x,
+    "relu": lambda x, slope: jax.nn.relu(x),
+    "leaky_relu": jax.nn.leaky_relu,
+    "gelu": lambda x, slope: jax.nn.gelu(x, approximate=True),
+    "gelu_exact": lambda x, slope: jax.nn.gelu(x, approximate=False),
+    "silu": lambda x, slope: jax.nn.silu(x),
+}
+
+
+class Activation(NamedTuple):
+    name: str
+    negative_slope: float
+
+
+class Drop(NamedTuple):
+    stream: Stream
+    rate: jax.Array
+
+
+def shifted(x: Any, bias: Any) -> jax.Array:
+    """`x + bias` in the compute dtype, where the bias may be absent."""
+    x = x.astype(checks.compute_dtype(x.dtype))
+    return x if bias is None else x + jnp.broadcast_to(bias.astype(x.dtype), x.shape)
+
+
+def _activate(shard: Shard, drop: Drop | None, activation: Activation, z: jax.Array) -> jax.Array:
+    function = ACTIVATIONS[activation.name]
+    if drop is None:
+        return function(z, activation.negative_slope)
+    rule = Rule.of(drop.rate)
+    keep = rule.mask(drop.stream, Positions.of(shard, z.shape))
+    # Selecting twice gives a dropped inf or NaN the gradient 0.
+    return rule.apply(keep, function(jnp.where(keep, z, 0), activation.negative_slope))
+
+
+def forward(
+    shard: Shard,
+    *,
+    drop: Drop | None,
+    x: jax.Array,
+    bias: jax.Array | None,
+    activation: Activation,
+    in_place: bool,
+) -> list[jax.Array]:
+    return [_activate(shard, drop, activation, shifted(x, bias)).astype(x.dtype)]
+
+
+def backward(
+    shard: Shard,
+    *,
+    drop: Drop | None,
+    x: jax.Array,
+    bias: jax.Array | None,
+    dy: jax.Array,
+    activation: Activation,
+) -> list[jax.Array]:
+    y, pull = jax.vjp(lambda z: _activate(shard, drop, activation, z), shifted(x, bias))
+    (dx,) = pull(dy.astype(y.dtype))
+    return [dx.astype(x.dtype), dx.sum(range(x.ndim - 1))][: len(shard.results)]
