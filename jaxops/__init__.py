@@ -1,6 +1,8 @@
 """Fused GPU training kernels for JAX, built around dropout."""
 
+from jaxops import math
 from jaxops._include import include_dir
+from jaxops._ops.activation.api import bias_activation, bias_activation_dropout
 from jaxops._ops.attention.api import dot_product_attention
 from jaxops._ops.bernoulli.api import bernoulli
 from jaxops._ops.dropout.api import apply_dropout_mask, bias_dropout_add, dropout, dropout_mask
@@ -8,9 +10,12 @@ from jaxops._ops.dropout.api import apply_dropout_mask, bias_dropout_add, dropou
 __all__ = [
     "apply_dropout_mask",
     "bernoulli",
+    "bias_activation",
+    "bias_activation_dropout",
     "bias_dropout_add",
     "dot_product_attention",
     "dropout",
     "dropout_mask",
     "include_dir",
+    "math",
 ]

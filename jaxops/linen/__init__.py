@@ -1,7 +1,9 @@
 """Layers for Flax linen. They need the `flax` extra."""
 
+from jaxops.linen._dense import DenseActivation
 from jaxops.linen._dropout import Dropout
 
 __all__ = [
+    "DenseActivation",
     "Dropout",
 ]

@@ -1,7 +1,9 @@
 """Layers for Flax NNX. They need the `flax` extra."""
 
 from jaxops.nnx._dropout import Dropout
+from jaxops.nnx._linear import LinearActivation
 
 __all__ = [
     "Dropout",
+    "LinearActivation",
 ]
