@@ -1,0 +1,1 @@
+"""Selection by magnitude, and the sparse arrays that it gives."""

@@ -1,0 +1,67 @@
+"""Sparsification in plain jnp: the definition that the kernels follow.
+
+Selections see a flat array, and return values, indices and a count.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops._core.plan import Shard
+from jaxops._ops.sparsify.magnitude import magnitudes
+
+
+def top_k(shard: Shard, *, x: jax.Array) -> list[jax.Array]:
+    k, sizes = shard.results[0].size, magnitudes(x)
+    bits = jnp.iinfo(sizes.dtype).bits - 1
+
+    def try_bit(step: jax.Array, cut: jax.Array) -> jax.Array:
+        higher = cut | 1 << (bits - 1 - step).astype(cut.dtype)
+        return jnp.where(_count(sizes >= higher) >= k, higher, cut)
+
+    # The k-th largest magnitude, a bit at a time. Counting is much cheaper than sorting.
+    cut = lax.fori_loop(0, bits, try_bit, jnp.zeros((), sizes.dtype))
+    above, tied = sizes > cut, sizes == cut
+    chosen = above | tied & (jnp.cumsum(tied, dtype=jnp.int32) <= k - _count(above))
+    return _first(x, chosen, k)
+
+
+def threshold(shard: Shard, *, x: jax.Array, bound: jax.Array) -> list[jax.Array]:
+    return _first(x, magnitudes(x) >= bound, shard.results[0].size)
+
+
+def zero_below(shard: Shard, *, x: jax.Array, bound: jax.Array) -> list[jax.Array]:
+    return [jnp.where(magnitudes(x) >= bound, x, 0)]
+
+
+def scatter(shard: Shard, *, values: jax.Array, indices: jax.Array) -> list[jax.Array]:
+    """The sum of rows of entries. It takes a row at a time, which fixes the order of the sums."""
+
+    def add(dense: jax.Array, row: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        return dense.at[row[1]].add(row[0], mode="drop", wrap_negative_indices=False), None
+
+    dense = jnp.zeros(shard.results[0].shape, values.dtype)
+    if not dense.size:
+        return [dense]
+    dense = dense.at[indices[0]].set(
+        values[0], mode="drop", wrap_negative_indices=False, unique_indices=True
+    )
+    return [lax.scan(add, dense, (values[1:], indices[1:]))[0] if len(values) > 1 else dense]
+
+
+def take(x: jax.Array, indices: jax.Array) -> jax.Array:
+    """The entries of a flat array, and 0 for an unused slot."""
+    if not x.size:
+        return jnp.zeros(indices.shape, x.dtype)
+    return x.at[indices].get(mode="fill", fill_value=0)
+
+
+def _count(chosen: jax.Array) -> jax.Array:
+    return chosen.sum(dtype=jnp.int32)
+
+
+def _first(x: jax.Array, chosen: jax.Array, slots: int) -> list[jax.Array]:
+    # A search for a rank that is never reached ends at x.size, the index of an unused slot.
+    ranks = jnp.arange(1, slots + 1, dtype=jnp.int32)
+    indices = jnp.searchsorted(jnp.cumsum(chosen, dtype=jnp.int32), ranks).astype(jnp.int32)
+    return [take(x, indices), indices, _count(chosen)]
