@@ -176,19 +176,24 @@ def _entries(sparse: Sparse) -> tuple[jax.Array, jax.Array]:
     return values, indices
 
 
-def _selection(name: str, merge: Any) -> Kernel:
+def _selection(name: str, merge: shards.Merge) -> Kernel:
     modules = dict(xla=xla, pallas=pallas, cuda=cuda)
-    flat = {backend: shards.from_flat(getattr(module, name)) for backend, module in modules.items()}
-    return Kernel(f"sparsify_{name}", merge=merge, **flat)
+    flat = {key: shards.from_flat(getattr(module, name), merge) for key, module in modules.items()}
+    return Kernel(f"sparsify_{name}", **flat)
 
 
-_TOP_K = _selection("top_k", shards.merge_top_k)
-_THRESHOLD = _selection("threshold", shards.merge_threshold)
+_TOP_K = _selection("top_k", shards.largest)
+_THRESHOLD = _selection("threshold", shards.first)
 _ZERO_BELOW = Kernel(
     "sparsify_zero_below", xla=xla.zero_below, pallas=pallas.zero_below, cuda=cuda.zero_below
 )
 # Pallas has no scatter to global memory.
 _SCATTER = Kernel("sparsify_scatter", xla=xla.scatter, pallas=xla.scatter, cuda=cuda.scatter)
+
+
+def _merged(result: jax.Array, axes: tuple[Hashable, ...]) -> jax.Array:
+    """Every shard has the whole array's selection already."""
+    return result
 
 
 @functools.partial(jax.jit, static_argnames=("kernel", "slots", "by_magnitude"))
@@ -206,11 +211,13 @@ def _select(
         options,
         operands | dict(x=Split(lax.stop_gradient(x), range(x.ndim))),
         [
-            Result((slots,), x.dtype, (None,)),
-            Result((slots,), jnp.int32, (None,)),
-            Result((), jnp.int32, ()),
+            Result((slots,), x.dtype, (None,), _merged),
+            Result((slots,), jnp.int32, (None,), _merged),
+            Result((), jnp.int32, (), _merged),
         ],
     )
+    if kernel is _TOP_K:
+        count = jnp.full_like(count, slots)  # Over shards, it has counted every shard's picks.
     if by_magnitude:
         # With one key and one payload, XLA hands the sort to CUB's radix sort on a GPU.
         order = jnp.argsort(~magnitude.magnitudes(values), stable=True, dtype=jnp.int32)

@@ -71,15 +71,10 @@ def _mosaic(shape: tuple[int, ...], planes: jax.Array, cuts: jax.Array) -> jax.A
     from jax.experimental.pallas import mosaic_gpu as plgpu  # slow to import, and GPU only
 
     count, rows, _ = shape
-    layout = plgpu.Layout.WG_STRIDED((_WIDTH,), vec_size=4)
 
     def kernel(cuts: Any, planes: Any, bitmaps: Any) -> None:
         row = lax.axis_index("row")
-
-        def plane(bit: int) -> jax.Array:
-            return plgpu.load(planes.at[bit, row], layout=layout, optimized=False)
-
-        for i, words in enumerate(_pack(plane, [cuts[i] for i in range(count)])):
+        for i, words in enumerate(_pack(lambda b: planes[b, row], [cuts[i] for i in range(count)])):
             bitmaps[i, row] = words
 
     result = pallas.out_type(shape, jnp.int32)

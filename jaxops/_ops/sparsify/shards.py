@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,48 +12,47 @@ from jaxops._core.kernel import Implementation
 from jaxops._core.plan import Shard
 from jaxops._ops.sparsify.magnitude import magnitudes
 
+Pair = tuple[jax.Array, jax.Array]  # values and indices
+Merge = Callable[[jax.Array, jax.Array, int], Pair]
 
-def from_flat(select: Implementation) -> Implementation:
-    """Makes a selection from flat arrays take one shard of any rank."""
+
+def from_flat(select: Implementation, merge: Merge) -> Implementation:
+    """Makes a selection from flat arrays take one shard, and give the whole array's result."""
 
     def run(shard: Shard, *, x: jax.Array, **operands: jax.Array) -> list[jax.Array]:
         values_type, indices_type, count_type = shard.results
-        slots = min(values_type.size, x.size)  # A shard may have fewer entries than slots.
-        results = values_type.update(shape=(slots,)), indices_type.update(shape=(slots,))
-        local = dataclasses.replace(shard, results=(*results, count_type))
-        values, indices, count = select(local, x=x.ravel(), **operands)
-        unused = 0, values_type.size - slots
-        indices = jnp.pad(indices, unused, constant_values=x.size)
-        return [jnp.pad(values, unused), _in_whole(shard, x.shape, indices), count]
+        slots = values_type.size
+        own = min(slots, x.size)  # A shard may have fewer entries than there are slots.
+        results = values_type.update(shape=(own,)), indices_type.update(shape=(own,)), count_type
+        values, indices, count = select(
+            dataclasses.replace(shard, results=results), x=x.ravel(), **operands
+        )
+        values = jnp.pad(values, (0, slots - own))
+        indices = jnp.pad(indices, (0, slots - own), constant_values=x.size)
+        axes = tuple(name for dim in range(x.ndim) for name in shard.axes.get(dim, ()))
+        if axes and x.size:
+            picks = values, _in_whole(shard, x.shape, indices)
+            values, indices = lax.all_gather(picks, axes, tiled=True)
+            values, indices = merge(values, indices, slots)
+            count = lax.psum(count, axes)
+        return [values, indices, count]
 
     return run
 
 
-def merge_top_k(picks: Sequence[jax.Array], axes: tuple[Hashable, ...]) -> list[jax.Array]:
-    values, indices, count = _pool(picks, axes)
-    k = picks[0].shape[-1]
-    _, indices, values = lax.sort((~magnitudes(values), indices, values), num_keys=2)
-    indices, values = lax.sort((indices[..., :k], values[..., :k]))
-    return [values, indices, jnp.full_like(count, k)]
-
-
-def merge_threshold(picks: Sequence[jax.Array], axes: tuple[Hashable, ...]) -> list[jax.Array]:
-    values, indices, count = _pool(picks, axes)
-    capacity = picks[0].shape[-1]
+def first(values: jax.Array, indices: jax.Array, slots: int) -> Pair:
     indices, values = lax.sort((indices, values))
-    return [values[..., :capacity], indices[..., :capacity], lax.psum(count, axes)]
+    return values[:slots], indices[:slots]
 
 
-def _pool(picks: Sequence[jax.Array], axes: tuple[Hashable, ...]) -> list[jax.Array]:
-    *entries, count = picks
-    return [*(lax.all_gather(x, axes, axis=x.ndim - 1, tiled=True) for x in entries), count]
+def largest(values: jax.Array, indices: jax.Array, slots: int) -> Pair:
+    _, indices, values = lax.sort((~magnitudes(values), indices, values), num_keys=2)
+    return first(values[:slots], indices[:slots], slots)
 
 
 def _in_whole(shard: Shard, shape: tuple[int, ...], indices: jax.Array) -> jax.Array:
     """Flat indices into a shard, as indices into the whole array. Their order is kept."""
     size, parts = math.prod(shape), math.prod(shard.counts)
-    if parts == 1 or size == 0:
-        return indices
     whole = jnp.zeros_like(indices)
     for dim, coordinate in enumerate(jnp.unravel_index(indices, shape)):
         whole = (
