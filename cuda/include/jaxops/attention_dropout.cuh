@@ -8,6 +8,7 @@ namespace jaxops {
 // The mask of one head of one batch entry. It comes in words of one query by 32 keys.
 class AttentionDropout {
  public:
+  AttentionDropout() = default;
   __host__ __device__ __forceinline__ AttentionDropout(Stream stream, DropoutRule rule,
                                                        uint32_t batch, uint32_t head) {
     const uint4 block = stream.block(uint64_t{batch} << 32 | head);
