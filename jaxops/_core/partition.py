@@ -129,7 +129,10 @@ def over_all_axes(
         local = functools.partial(_on_shard, run, plan, axes)
         return mesh, local, shardings[len(shapes) :], tuple(shardings[: len(shapes)])
 
-    function = cp.custom_partitioning(lambda *arrays: list(run(plan, *arrays)))
+    # custom_partitioning takes no constants, and the jit hides those of `run`.
+    function = cp.custom_partitioning(
+        lambda *arrays: list(jax.jit(functools.partial(run, plan))(*arrays))
+    )
     function.def_partition(partition, sharding_rule=_sharding_rule(plan, shapes))
     return function(*arrays)
 
