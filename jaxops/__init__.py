@@ -4,11 +4,19 @@ from jaxops import math
 from jaxops._include import include_dir
 from jaxops._ops.activation.api import bias_activation, bias_activation_dropout
 from jaxops._ops.attention.api import dot_product_attention
+from jaxops._ops.attention_dropout.api import (
+    attention_dropout,
+    attention_dropout_mask,
+    attention_dropout_tile,
+)
 from jaxops._ops.bernoulli.api import bernoulli
 from jaxops._ops.dropout.api import apply_dropout_mask, bias_dropout_add, dropout, dropout_mask
 
 __all__ = [
     "apply_dropout_mask",
+    "attention_dropout",
+    "attention_dropout_mask",
+    "attention_dropout_tile",
     "bernoulli",
     "bias_activation",
     "bias_activation_dropout",

@@ -41,18 +41,20 @@ def problem(shape, dtype, *, bias=None, bias_dtype=np.float32, mask=None, segmen
 def passes(query, key, value, bias, dout, dropout_key=KEY, **options):
     """What `reference.attention` returns, from jaxops."""
     attend = functools.partial(
-        jaxops.dot_product_attention, dropout_key=dropout_key, return_residual=True, **options
+        jaxops.dot_product_attention,
+        dropout_key=dropout_key,
+        return_residual=True,
+        precision="highest",
+        **options,
     )
-    with jax.default_matmul_precision("highest"):
-        out, pullback, lse = jax.vjp(attend, query, key, value, bias, has_aux=True)
-        dquery, dkey, dvalue, dbias = pullback(dout)
+    out, pullback, lse = jax.vjp(attend, query, key, value, bias, has_aux=True)
+    dquery, dkey, dvalue, dbias = pullback(dout)
     results = dict(out=out, lse=lse, dquery=dquery, dkey=dkey, dvalue=dvalue)
     return results if bias is None else results | dict(dbias=dbias)
 
 
 def run(arrays, options, **more):
-    with jax.default_matmul_precision("highest"):
-        return jax.jit(functools.partial(passes, **options, **more))(*arrays)
+    return jax.jit(functools.partial(passes, **options, **more))(*arrays)
 
 
 def expected(arrays, options):

@@ -11,7 +11,7 @@ import jaxops
 from tests import attention_reference as reference
 from tests.attention_cases import KEY, SEED, assert_close, check, expected, passes, problem, run
 from tests.conftest import ON_GPU
-from tests.helpers import assert_equal, f64, normal
+from tests.helpers import assert_equal, custom_calls, f64, lowered_text, normal
 
 BF16, F16 = jnp.bfloat16, jnp.float16
 CUDA = ["cuda-default", "cuda-sm80", "cuda-sm86"]
@@ -23,9 +23,11 @@ def select(name, monkeypatch):
     return backend
 
 
-@pytest.fixture(params=[*CUDA * ON_GPU, "xla"])
+@pytest.fixture(params=[*CUDA * ON_GPU, "pallas", "xla"])
 def backend(request, monkeypatch):
-    """Each backend, with each set of CUDA kernels."""
+    """Each backend, with each set of CUDA kernels. Pallas runs in the interpreter."""
+    if request.param == "pallas":
+        request.getfixturevalue("cpus")
     return select(request.param, monkeypatch)
 
 
@@ -152,10 +154,9 @@ def test_bfloat16_with_a_float32_bias(backend):
 
 def test_a_traced_rate(backend):
     arrays, _ = problem((1, 40, 150, 2, 2, 64), finest(backend))
-    with jax.default_matmul_precision("highest"):
-        function = jax.jit(lambda rate: passes(*arrays, dropout_rate=rate, backend=backend))
-        for rate, clamped in [(0.0, 0.0), (0.1, 0.1), (1.0, 1.0), (-3.0, 0.0), (1.5, 1.0)]:
-            assert_close(function(rate), expected(arrays, dict(dropout_rate=clamped)))
+    function = jax.jit(lambda rate: passes(*arrays, dropout_rate=rate, backend=backend))
+    for rate, clamped in [(0.0, 0.0), (0.1, 0.1), (1.0, 1.0), (-3.0, 0.0), (1.5, 1.0)]:
+        assert_close(function(rate), expected(arrays, dict(dropout_rate=clamped)))
 
 
 def test_both_passes_show_the_exact_mask(backend):
@@ -206,8 +207,7 @@ def test_vmap_equals_a_loop(backend):
     def one(query, key, rate):
         return passes(query, *shared, key, **options | dict(dropout_rate=rate), backend=backend)
 
-    with jax.default_matmul_precision("highest"):
-        results = jax.device_get(jax.jit(jax.vmap(one))(queries, keys, rates))
+    results = jax.device_get(jax.jit(jax.vmap(one))(queries, keys, rates))
     for i, rate in enumerate(rates):
         wanted = expected((queries[i], *shared), options | dict(seed=i, dropout_rate=float(rate)))
         assert_close({name: x[i] for name, x in results.items()}, wanted)
@@ -222,8 +222,7 @@ def test_shard_spec_gives_the_mask_of_the_whole(backend):
 
     mapped = jax.vmap(jax.vmap(shard, 2, 2, axis_name="model"), axis_name="data")
     parts = [x.reshape(2, 2, x.shape[1], 3, -1, 64) for x in arrays if x is not None]
-    with jax.default_matmul_precision("highest"):
-        results = jax.device_get(jax.jit(mapped)(*parts))
+    results = jax.device_get(jax.jit(mapped)(*parts))
     wanted = expected(arrays, options)
     assert_close({name: x.reshape(wanted[name].shape) for name, x in results.items()}, wanted)
 
@@ -300,6 +299,36 @@ def test_memory_is_linear_in_length(backend):
     assert memory.temp_size_in_bytes < length * length // 4
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("platform", "dtype", "size", "kernels"),
+    [
+        ("cuda", BF16, 20, ["jaxops_attention", "jaxops_attention_backward"]),
+        ("cuda", np.float32, 64, []),
+        ("cuda", BF16, 264, []),
+        ("tpu", BF16, 64, ["tpu_custom_call"] * 4),
+        ("tpu", np.float32, 20, ["tpu_custom_call"] * 4),
+    ],
+)
+def test_what_the_default_backend_lowers_to(platform, dtype, size, kernels):
+    shape, options = EVERYWHERE["everything"]
+    options = options | dict(segments=2, broadcast_dropout=size == 20)
+    if size == 20:
+        options |= dict(bias=(3, 1, 1, 530), mask=(270, 530))
+    arrays, options = problem((*shape[:-1], size), dtype, **options)
+    assert custom_calls(functools.partial(passes, **options), platform, *arrays) == kernels
+
+
+def test_precision_reaches_the_products():
+    def text(**options):
+        attend = functools.partial(jaxops.dot_product_attention, **options)
+        return lowered_text(attend, "cuda", X, X, X)
+
+    assert "HIGHEST" in text(precision="highest") and "HIGHEST" not in text()
+    inside_jit = jax.default_matmul_precision("highest")(jaxops.dot_product_attention)
+    assert "HIGHEST" in lowered_text(inside_jit, "cuda", X, X, X)
+
+
 X = np.zeros((2, 5, 4, 8), np.float32)
 
 
@@ -330,6 +359,7 @@ X = np.zeros((2, 5, 4, 8), np.float32)
         (dict(segment_ids=(np.zeros((2, 5), int), None)), ValueError, "both sides"),
         (dict(local_window_size=(-1, 0)), ValueError, "None for an open side"),
         (dict(local_window_size=(1, 2, 3)), TypeError, r"\(left, right\) pair"),
+        (dict(precision="best"), ValueError, "best"),
         (dict(scale=np.inf), ValueError, "scale must be finite"),
         (dict(scale=np.ones(4)), ValueError, "scale must be a scalar"),
     ],

@@ -9,8 +9,9 @@ from jax.typing import ArrayLike
 
 from jaxops._core import checks
 from jaxops._core.backend import Backend
-from jaxops._core.kernel import Kernel
+from jaxops._core.kernel import Implementation, Kernel
 from jaxops._core.op import Op
+from jaxops._core.partition import reshard_like
 from jaxops._core.plan import Dims, Options, Result, Split
 from jaxops._core.stream import make_stream
 from jaxops._ops.attention import arguments, cuda, pallas, xla
@@ -33,6 +34,7 @@ def dot_product_attention(
     dropout_rate: ArrayLike = 0.0,
     dropout_key: jax.Array | None = None,
     broadcast_dropout: bool = False,
+    precision: lax.PrecisionLike = None,
     reproducible: bool = False,
     offset: ArrayLike = 0,
     shard_spec: PartitionSpec | None = None,
@@ -62,6 +64,7 @@ def dot_product_attention(
       dropout_rate: a scalar in [0, 1]. A traced rate is clamped, and gets no gradient.
       dropout_key: a JAX random key. It may be None if the rate is a static 0.
       broadcast_dropout: whether all batch entries and heads share one mask.
+      precision: of the matrix products on float32 inputs, as in `jnp.einsum`.
       reproducible: whether the CUDA backward pass must give the same bits on every run.
       offset: selects one of 2**64 independent masks for the key, such as one for each layer.
       shard_spec: inside `shard_map` or `pmap`, the axes that split the batch and the heads of
@@ -102,9 +105,13 @@ def dot_product_attention(
         scale=static_scale,
         window=arguments.window(local_window_size, is_causal, queries, keys),
         broadcast_dropout=bool(broadcast_dropout),
+        precision=arguments.precision(precision),
         kernels=arguments.kernels(),
         reproducible=bool(reproducible),
     )
+    sharding = jax.typeof(q).sharding
+    if any(tuple(sharding.spec)[1::2]):  # The kernel has gathered these dimensions.
+        out = reshard_like(out, sharding)
     out = out if rank == 4 else out[0]
     if not return_residual:
         return out
@@ -120,10 +127,22 @@ _DIMS: dict[str, Dims] = {
     **dict.fromkeys(["query_segments", "key_segments"], (0, None)),
     "lse": (0, 2, None),
 }
+_PARAMS = "scale", "window", "broadcast_dropout", "precision", "kernels"
 
-_FORWARD = Kernel("attention", xla=xla.forward, pallas=pallas.forward, cuda=cuda.forward)
+
+def _one_precision(function: Implementation) -> Implementation:
+    """Tensor cores multiply 16-bit inputs in only one way."""
+    return lambda shard, precision, **rest: function(shard, **rest)
+
+
+_FORWARD = Kernel(
+    "attention", xla=xla.forward, pallas=pallas.forward, cuda=_one_precision(cuda.forward)
+)
 _BACKWARD = Kernel(
-    "attention_backward", xla=xla.backward, pallas=pallas.backward, cuda=cuda.backward
+    "attention_backward",
+    xla=xla.backward,
+    pallas=pallas.backward,
+    cuda=_one_precision(cuda.backward),
 )
 
 
@@ -134,7 +153,7 @@ def _split(operands: dict[str, Any]) -> dict[str, Any]:
 def _forward(
     options: Options, *, reproducible: bool, **given: Any
 ) -> tuple[tuple[jax.Array, jax.Array], Any]:
-    params = {name: given.pop(name) for name in ("scale", "window", "broadcast_dropout", "kernels")}
+    params = {name: given.pop(name) for name in _PARAMS}
     query = given["query"]
     batch, queries, heads, _ = query.shape
     results = [

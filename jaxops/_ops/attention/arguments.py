@@ -147,6 +147,15 @@ def scale(value: Any, query: jax.Array) -> tuple[jax.Array, float]:
     return query, number
 
 
+def precision(value: Any) -> Any:
+    """Settles the default now, because kernels are traced later, outside the caller's context."""
+    if value is None:
+        return jax.config.values["jax_default_matmul_precision"]
+    vector = jax.ShapeDtypeStruct((1,), jnp.float32)
+    jax.eval_shape(lambda x: jnp.dot(x, x, precision=value), vector)  # raises JAX's own error
+    return value
+
+
 def kernels() -> str | None:
     """The CUDA kernels that the environment asks for."""
     name = os.environ.get("JAXOPS_ATTENTION_KERNELS") or None

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -70,6 +71,12 @@ def pad(x: jax.Array, tiles: dict[int, int]) -> jax.Array:
 def pad_scores(x: jax.Array, queries: int, keys: int) -> jax.Array:
     """`pad` for an array that broadcasts to the scores."""
     return pad(x, {dim: tile for dim, tile in ((2, queries), (3, keys)) if x.shape[dim] > 1})
+
+
+def cropped(arrays: Sequence[jax.Array], types: Sequence[Any]) -> list[jax.Array]:
+    """The arrays without their padding, in their final dtypes."""
+    pairs = zip(arrays, types, strict=True)
+    return [jax.lax.slice(x, [0] * x.ndim, like.shape).astype(like.dtype) for x, like in pairs]
 
 
 def lengths(given: jax.Array | None, x: jax.Array) -> jax.Array:

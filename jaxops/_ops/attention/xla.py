@@ -40,6 +40,7 @@ class _Scores:
         scale: float,
         window: Window,
         broadcast_dropout: bool,
+        precision: Any,
         kernels: str | None,
     ) -> None:
         batch, queries, heads, _ = query.shape
@@ -51,6 +52,7 @@ class _Scores:
         self.query = self.by_head(query, self.rows)
         self.key, self.value = self.by_head(key, self.columns), self.by_head(value, self.columns)
         self.scale, self.key_heads = scale, key.shape[2]
+        self.einsum = functools.partial(jnp.einsum, precision=precision)
 
         padded = functools.partial(tiling.pad_scores, queries=self.rows, keys=self.columns)
         self.bias = None if bias is None else padded(bias.astype(self.dtype))
@@ -82,7 +84,7 @@ class _Scores:
     def product(self, formula: str, x: jax.Array, y: jax.Array) -> jax.Array:
         """Multiplies matrices of the query heads by those of their key heads."""
         left, right, result = formula.replace("->", ",").split(",")
-        z = jnp.einsum(f"bng{left},bn{right}->bng{result}", self.grouped(x), y)
+        z = self.einsum(f"bng{left},bn{right}->bng{result}", self.grouped(x), y)
         return z.reshape(*x.shape[:2], *z.shape[3:])
 
     def place(self, x: jax.Array, q: Any, k: Any) -> tuple[list[Any], list[int]]:
@@ -184,7 +186,7 @@ def backward(
         probs = tiling.shifted_exp(scores.tile(query, key, q, k), lse)
         dropped, dprobs = scores.drop(q, k, probs, scores.product("qh,kh->qk", dout, value))
         dscores = probs * (dprobs - delta)
-        over_queries = functools.partial(jnp.einsum, "bngqk,bngqh->bnkh")
+        over_queries = functools.partial(scores.einsum, "bngqk,bngqh->bnkh")
         return [
             scores.product("qk,kh->qh", dscores, key) * scores.scale,
             over_queries(scores.grouped(dscores), scores.grouped(query)) * scores.scale,
@@ -214,10 +216,7 @@ def backward(
     starts = starts[scores.reach(scores.static_limits, *starts.T)]
     totals, _ = lax.scan(step, list(map(jnp.zeros_like, inputs)), starts)
     totals[:3] = [x.swapaxes(1, 2) for x in totals[:3]]
-    return [
-        lax.slice(x, [0] * 4, result.shape).astype(result.dtype)
-        for x, result in zip(totals, shard.results, strict=True)
-    ]
+    return tiling.cropped(totals, shard.results)
 
 
 def _stacked(x: jax.Array, tile: int) -> jax.Array:

@@ -3,12 +3,14 @@
 `cuda/include/jaxops/attention_dropout.cuh` is the same in CUDA, and docs/attention.md specifies it.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxops._core.plan import Shard
 from jaxops._core.stream import Stream
 from jaxops._core.wide import MASK32, U32, Wide
 
@@ -27,32 +29,38 @@ class HeadMask(NamedTuple):
 
     def bits(self, query: Any, word: Any) -> jax.Array:
         """Bit i is set if the score of `query` and key `32 * word + i` is kept."""
-        first = self.stream.block(Wide(query, word * U32(2)))
-        planes = *first, *self.stream.block(Wide(query, word * U32(2) + U32(1)))
         # Signed, because TPU kernels lack some unsigned comparisons.
         threshold = self.threshold.astype(jnp.int32)
         high = jnp.minimum(threshold >> 8, 255)
-        low = ((planes[0] ^ (planes[0] >> U32(8))) & U32(255)).astype(jnp.int32)
-        keep = jnp.where(low >= threshold - (high << 8), U32(MASK32), U32(0))
-        # Compares 32 high bytes at once, from the lowest bit up. The low byte settles ties.
-        for bit, plane in enumerate(planes):
-            clear = (((high >> bit) & 1) - 1).astype(U32)
-            keep = (plane & keep) | (clear & (plane | keep))
-        return keep
 
-    def bits_from(self, query: Any, key: Any) -> jax.Array:
-        """Bit i is set if the score of `query` and `key + i` is kept."""
-        word, shift = key >> U32(5), key & U32(31)
-        # Two steps, because a shift by 32 is undefined.
-        rest = (self.bits(query, word + U32(1)) << U32(1)) << (U32(31) - shift)
-        return (self.bits(query, word) >> shift) | rest
+        def compare(half: Any, keep: jax.Array) -> jax.Array:
+            """Compares four bits of 32 high bytes, lowest first. The low byte settles ties."""
+            planes = self.stream.block(Wide(query, word * U32(2) + half.astype(U32)))
+            low = ((planes[0] ^ (planes[0] >> U32(8))) & U32(255)).astype(jnp.int32)
+            ties = jnp.where(low >= threshold - (high << 8), U32(MASK32), U32(0))
+            keep = jnp.where(half == 0, ties, keep)
+            for bit, plane in enumerate(planes):
+                clear = (((high >> (4 * half + bit)) & 1) - 1).astype(U32)
+                keep = (plane & keep) | (clear & (plane | keep))
+            return keep
+
+        # XLA fuses nothing across a loop. Fused into its consumers, Philox runs again for each
+        # score and can take minutes to compile, and on a CPU a barrier does not prevent that.
+        nothing = (query ^ word ^ self.stream.offset[0]) & U32(0)
+        return lax.fori_loop(jnp.int32(0), jnp.int32(2), compare, nothing)
 
     def words(self, query: Any, key: Any, aligned: bool) -> jax.Array:
-        """`bits_from`, for half the work if `aligned` promises that `key` is a multiple of 32."""
-        return self.bits(query, key >> U32(5)) if aligned else self.bits_from(query, key)
+        """Bit i is for `key + i`. `aligned` promises that `key` is a multiple of 32."""
+        word, shift = key >> U32(5), key & U32(31)
+        first = self.bits(query, word)
+        if aligned:
+            return first
+        # Two steps, because a shift by 32 is undefined.
+        rest = (self.bits(query, word + U32(1)) << U32(1)) << (U32(31) - shift)
+        return (first >> shift) | rest
 
     def tile(
-        self, shape: tuple[int, int], query: Any, key: Any, *, aligned: bool, transposed: bool
+        self, shape: Sequence[int], query: Any, key: Any, *, aligned: bool, transposed: bool = False
     ) -> jax.Array:
         """In a Pallas kernel: the mask of `shape` (queries, keys) that starts at `query` and `key`.
 
@@ -61,10 +69,18 @@ class HeadMask(NamedTuple):
         queries, keys = shape
         # Queries lie along the last dimension, so that Philox fills a TPU's lanes.
         grid = (-(-keys // WORD), 1, queries)
-        words = self.words(query + _iota(grid, 2), key + _iota(grid, 0) * U32(WORD), aligned)
+        query, key = query + _iota(grid, 2), key + _iota(grid, 0) * U32(WORD)
+        words = self.words(query, key, aligned)
         bits = (words >> _iota((grid[0], WORD, queries), 1)) & U32(1)
         bits = bits.astype(jnp.int32).reshape(-1, queries)[:keys]
         return (bits if transposed else bits.T) != 0
+
+
+def corner(shard: Shard, start: jax.Array, transposed: bool = False) -> jax.Array:
+    """The batch, head, query and key at which a shard starts, given the whole array's `start`."""
+    dims = (0, 1, 3, 2) if transposed else (0, 1, 2, 3)
+    origin = [jnp.asarray(shard.origin(dim, shard.results[0].shape[dim])) for dim in dims]
+    return start + jnp.stack([x.astype(U32) for x in origin])
 
 
 def dense(
@@ -79,9 +95,7 @@ def dense(
         + _iota(tuple(n if d == dim else 1 for d, n in enumerate(sizes)), dim) * U32(step)
         for dim, step in enumerate((1, 1, 1, WORD))
     )
-    # Without the barriers, XLA runs Philox again for each score.
-    heads = lax.optimization_barrier(HeadMask.of(stream, threshold, batch, head))
-    words = lax.optimization_barrier(heads.words(query, key, aligned))
+    words = HeadMask.of(stream, threshold, batch, head).words(query, key, aligned)
     bits = (words[..., None] >> _iota((1, 1, 1, 1, WORD), 4)) & U32(1)
     return bits.reshape(*sizes[:3], sizes[3] * WORD)[..., : shape[3]] != 0
 
