@@ -1,6 +1,7 @@
 """A small decoder-only transformer over bytes, in Flax NNX."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -33,12 +34,16 @@ class Block(nnx.Module):
 
     def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
         width, dtype = config.width, config.dtype
+        self.stock = config.stock
+        # A window that ends at the query is causal, and lets the kernel skip half of the scores.
+        causal = functools.partial(jaxops.nnx.attention_fn, local_window_size=(None, 0))
         self.attention_norm = nnx.LayerNorm(width, dtype=dtype, rngs=rngs)
         self.attention = nnx.MultiHeadAttention(
             config.heads,
             width,
             dropout_rate=config.dropout,
             broadcast_dropout=False,
+            attention_fn=nnx.dot_product_attention if config.stock else causal,
             deterministic=False,
             decode=False,
             dtype=dtype,
@@ -50,7 +55,7 @@ class Block(nnx.Module):
         self.dropout = make_dropout(config, rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        causal = nnx.make_causal_mask(x[..., 0], dtype=jnp.bool)
+        causal = nnx.make_causal_mask(x[..., 0], dtype=jnp.bool) if self.stock else None
         x += self.dropout(self.attention(self.attention_norm(x), mask=causal))
         return x + self.dropout(self.contract(jax.nn.gelu(self.expand(self.mlp_norm(x)))))
 

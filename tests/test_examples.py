@@ -26,7 +26,7 @@ def test_it_learns_more_than_the_frequencies_of_bytes(capsys):
     assert len(text.split()) > 10
 
 
-def test_the_model_is_causal_and_the_switch_changes_only_dropout():
+def test_the_model_is_causal_and_the_switch_keeps_its_logits():
     tokens = np.array([[1, 2, 3, 4], [1, 2, 3, 9]])
     logits = []
     for stock in (False, True):

@@ -1,9 +1,11 @@
 """Layers for Flax NNX. They need the `flax` extra."""
 
+from jaxops._attention_fn import attention_fn
 from jaxops.nnx._dropout import Dropout
 from jaxops.nnx._linear import LinearActivation
 
 __all__ = [
     "Dropout",
     "LinearActivation",
+    "attention_fn",
 ]
