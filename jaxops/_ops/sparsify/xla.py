@@ -7,27 +7,25 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxops._core import checks
 from jaxops._core.plan import Shard
 from jaxops._ops.sparsify.magnitude import magnitudes
 
 
 def top_k(shard: Shard, *, x: jax.Array) -> list[jax.Array]:
-    k, sizes = shard.results[0].size, magnitudes(x)
-    bits = jnp.iinfo(sizes.dtype).bits - 1
-
-    def try_bit(step: jax.Array, cut: jax.Array) -> jax.Array:
-        higher = cut | 1 << (bits - 1 - step).astype(cut.dtype)
-        return jnp.where(_count(sizes >= higher) >= k, higher, cut)
-
-    # The k-th largest magnitude, a bit at a time. Counting is much cheaper than sorting.
-    cut = lax.fori_loop(0, bits, try_bit, jnp.zeros((), sizes.dtype))
-    above, tied = sizes > cut, sizes == cut
-    chosen = above | tied & (jnp.cumsum(tied, dtype=jnp.int32) <= k - _count(above))
-    return _first(x, chosen, k)
+    k = shard.results[0].size
+    # lax.top_k gives ties to the lower index, and on a CPU it is fast for floats only.
+    sizes = lax.bitcast_convert_type(magnitudes(x), checks.compute_dtype(x.dtype))
+    indices = jnp.sort(lax.top_k(sizes, k)[1])
+    return [take(x, indices), indices, jnp.int32(k)]
 
 
 def threshold(shard: Shard, *, x: jax.Array, bound: jax.Array) -> list[jax.Array]:
-    return _first(x, magnitudes(x) >= bound, shard.results[0].size)
+    chosen = magnitudes(x) >= bound
+    # A search for a rank that is never reached ends at x.size, the index of an unused slot.
+    ranks = jnp.arange(1, shard.results[0].size + 1, dtype=jnp.int32)
+    indices = jnp.searchsorted(jnp.cumsum(chosen, dtype=jnp.int32), ranks).astype(jnp.int32)
+    return [take(x, indices), indices, chosen.sum(dtype=jnp.int32)]
 
 
 def zero_below(shard: Shard, *, x: jax.Array, bound: jax.Array) -> list[jax.Array]:
@@ -54,14 +52,3 @@ def take(x: jax.Array, indices: jax.Array) -> jax.Array:
     if not x.size:
         return jnp.zeros(indices.shape, x.dtype)
     return x.at[indices].get(mode="fill", fill_value=0)
-
-
-def _count(chosen: jax.Array) -> jax.Array:
-    return chosen.sum(dtype=jnp.int32)
-
-
-def _first(x: jax.Array, chosen: jax.Array, slots: int) -> list[jax.Array]:
-    # A search for a rank that is never reached ends at x.size, the index of an unused slot.
-    ranks = jnp.arange(1, slots + 1, dtype=jnp.int32)
-    indices = jnp.searchsorted(jnp.cumsum(chosen, dtype=jnp.int32), ranks).astype(jnp.int32)
-    return [take(x, indices), indices, _count(chosen)]
