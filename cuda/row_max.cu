@@ -17,11 +17,12 @@ struct RowMax {
 
   __device__ bool prepare(int64_t) const { return false; }
   __device__ bool skips(bool) const { return false; }
-  __device__ Pack<T> load(bool, auto site) const { return site.load(x); }
-  __device__ void add(State& state, auto site, const Pack<T>& loaded) const {
+  __device__ rowwise::Words<T> load(bool, auto site) const { return site.load(x); }
+  __device__ void add(State& state, auto site, const rowwise::Words<T>& loaded) const {
+    const Pack<float> values = loaded.floats();
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
-      if (site.has(i)) state = merge(state, {float(loaded[i])});
+      if (site.has(i)) state = merge(state, {values[i]});
     }
   }
   // Unlike fmaxf, this instruction passes a NaN on.

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxops._ops.row_max.api import row_max
+from jaxops.math import row_max
 from tests.helpers import FLOATS, assert_equal, custom_calls, f64, normal, small_integers
 from tests.rowwise import MESHES, mesh_of, placed, put
 

@@ -27,6 +27,42 @@ namespace jaxops::rowwise {
 constexpr int kWarp = 32;
 constexpr int kMaxWidth = 1 << 30;
 
+// A pack as memory holds it. A Pack of a 16-bit type that crosses a branch is split into a register
+// for each element, and the split waits for the load. These words pass through untouched.
+template <class T>
+struct Words {
+  static constexpr int kCount = sizeof(Pack<T>) / sizeof(uint4);
+  uint4 words[kCount];
+
+  __device__ __forceinline__ static Words of(const Pack<T>& pack) {
+    Words result;
+    memcpy(&result, &pack, sizeof pack);
+    return result;
+  }
+
+  __device__ __forceinline__ static Words rounded(const Pack<float>& values) {
+    return of(convert<T>(values));
+  }
+
+  __device__ __forceinline__ Pack<T> pack() const {
+    Pack<T> result;
+    memcpy(&result, this, sizeof result);
+    return result;
+  }
+
+  __device__ __forceinline__ Pack<float> floats() const {
+    if constexpr (std::is_same_v<T, bf16>) {
+      // One instruction for each element, where a conversion takes two for the high half.
+      const uint32_t pairs[] = {words[0].x, words[0].y, words[0].z, words[0].w};
+      return make_pack([&](int i) {
+        return __uint_as_float(i % 2 ? pairs[i / 2] & 0xFFFF0000 : pairs[i / 2] << 16);
+      });
+    } else {
+      return convert<float>(pack());
+    }
+  }
+};
+
 // Up to eight elements of a row. Eight are always aligned. kWhole promises that there are eight.
 template <bool kWhole>
 struct RowSite {
@@ -39,15 +75,27 @@ struct RowSite {
 
   // Missing elements read as zero.
   template <class T>
-  __device__ __forceinline__ Pack<T> load(const T* buffer) const {
-    return whole() ? load_aligned(buffer + offset) : Site<false>{0, 0, offset, count}.load(buffer);
+  __device__ __forceinline__ Words<T> load(const T* buffer) const {
+    if (whole()) return *reinterpret_cast<const Words<T>*>(buffer + offset);
+    return Words<T>::of(Site<false>{0, 0, offset, count}.load(buffer));
   }
 
-  template <class T, class From>
-  __device__ __forceinline__ void store(T* buffer, const Pack<From>& values) const {
-    const Pack<T> pack = convert<T>(values);
-    if (whole()) return store_aligned(buffer + offset, pack);
-    Site<false>{0, 0, offset, count}.store(buffer, pack);
+  template <class T>
+  __device__ __forceinline__ void store(T* buffer, const Words<T>& values) const {
+    if (whole()) {
+      // An ordinary store, but one that the compiler cannot split into four.
+#pragma unroll
+      for (int i = 0; i < values.kCount; ++i) {
+        __stwb(reinterpret_cast<uint4*>(buffer + offset) + i, values.words[i]);
+      }
+    } else {
+      Site<false>{0, 0, offset, count}.store(buffer, values.pack());
+    }
+  }
+
+  template <class T>
+  __device__ __forceinline__ void store(T* buffer, const Pack<float>& values) const {
+    store(buffer, Words<T>::rounded(values));
   }
 };
 
@@ -197,8 +245,7 @@ __global__ void __launch_bounds__(kWalkThreads) map_kernel(const Op op, Rows row
 template <int kPacks, class Op>
 void fold_rows(const Call& call, Rows rows, const Op& op) {
   constexpr int kManyRows = 1024;  // fewer need larger teams to fill the GPU
-  constexpr int kFoldTeam = 256;
-  const int limit = rows.count < kManyRows ? kMaxFoldTeam : kFoldTeam;
+  const int limit = rows.count < kManyRows ? kMaxFoldTeam : kWalkThreads;
   const dim3 block = team_block(std::min<int>(ceil_div(rows.packs(), kPacks), limit), kWalkThreads);
   const unsigned grid = checked_grid(ceil_div(rows.count, block.y));
   fold_kernel<kPacks><<<grid, block, 0, call.stream()>>>(op, rows);
@@ -207,10 +254,9 @@ void fold_rows(const Call& call, Rows rows, const Op& op) {
 // Applies `op` to every site. A long row is shared among blocks.
 template <int kPacks, class Op>
 void map_rows(const Call& call, Rows rows, const Op& op) {
-  constexpr int kMapTeam = 256;
-  constexpr int kRounds = 1;
+  constexpr int kRounds = 4;  // of kPacks loads for each thread, which spread the cost of `prepare`
   const int threads = ceil_div(rows.packs(), kPacks);
-  const dim3 block = team_block(std::min(threads, +kMapTeam), kMapTeam);
+  const dim3 block = team_block(std::min(threads, +kWalkThreads), kWalkThreads);
   const int parts = ceil_div(threads, kRounds * block.x);
   const unsigned grid = checked_grid(ceil_div(rows.count, block.y) * parts);
   map_kernel<kPacks><<<grid, block, 0, call.stream()>>>(op, rows, parts);
