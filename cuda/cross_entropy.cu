@@ -1,0 +1,194 @@
+// The statistics of each row from which cross-entropy follows, and their gradient.
+// With kSoftmax the scores are logits, and without it they are probabilities.
+#include <cfloat>
+
+#include "common/rowwise.cuh"
+
+namespace jaxops {
+namespace {
+
+using rowwise::Words;
+
+// As in jaxops/_ops/cross_entropy/xla.py.
+struct Statistics {
+  float peak = -FLT_MAX;  // finite, so that logits of -inf give exp(-inf) and not NaN
+  float mass = 0.0f;
+  float total = 0.0f;
+  float target = 0.0f;
+  float weight = 0.0f;
+};
+constexpr int kStatistics = sizeof(Statistics) / sizeof(float);
+
+// Two instructions. For x <= 0 the error is under 2^-22 of the row's largest term, which is 1.
+__device__ __forceinline__ float exp_nonpositive(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * float(M_LOG2E)));
+  return y;
+}
+
+// A label is a class number for each row (int32_t), or a weight for each score.
+template <class Label>
+constexpr bool kIsClass = std::is_same_v<Label, int32_t>;
+
+template <class T, class Label>
+struct Loaded {
+  Words<T> scores;
+  Words<Label> weights;
+};
+
+template <class T, class Label, bool kSoftmax>
+struct Summarize {
+  const T* scores;
+  const Label* labels;
+  Statistics* statistics;
+  int width;
+
+  using State = Statistics;
+
+  __device__ int prepare(int64_t row) const { return kIsClass<Label> ? int(labels[row]) : 0; }
+  __device__ bool skips(int label) const { return kIsClass<Label> && (!kSoftmax || label < 0); }
+
+  __device__ Loaded<T, Label> load(int, auto site) const {
+    return {site.load(scores), kIsClass<Label> ? Words<Label>{} : site.load(labels)};
+  }
+
+  __device__ void add(State& state, auto site, const Loaded<T, Label>& loaded) const {
+    const Pack<float> x = loaded.scores.floats(), weights = loaded.weights.floats();
+    if constexpr (kSoftmax) {
+      float peak = state.peak, mass = 0.0f, total = 0.0f;
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) peak = site.has(i) ? fmaxf(peak, x[i]) : peak;
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) {
+        if (site.has(i)) mass += exp_nonpositive(x[i] - peak), total += x[i];
+      }
+      state.mass = state.mass * exp_nonpositive(state.peak - peak) + mass;
+      state.peak = peak, state.total += total;
+    }
+    if constexpr (!kIsClass<Label>) {
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) {
+        const float weight = weights[i];
+        if (weight != 0.0f) state.target += weight * log_score(x[i]), state.weight += weight;
+      }
+    }
+  }
+
+  __device__ State merge(State a, State b) const {
+    const float peak = fmaxf(a.peak, b.peak);
+    return {peak, a.mass * exp_nonpositive(a.peak - peak) + b.mass * exp_nonpositive(b.peak - peak),
+            a.total + b.total, a.target + b.target, a.weight + b.weight};
+  }
+
+  __device__ void finish(int label, int64_t row, State state) const {
+    if (kIsClass<Label> && 0 <= label && label < width) {
+      state.target = log_score(scores[row * width + label]), state.weight = 1.0f;
+    }
+    statistics[row] = state;
+  }
+
+  __device__ static float log_score(float x) {
+    return kSoftmax ? x : logf(x < FLT_MIN ? FLT_MIN : x);
+  }
+};
+
+// `gradient` may be `scores`: a thread writes only the sites that it has read.
+template <class T, class Label, bool kSoftmax>
+struct Differentiate {
+  const T* scores;
+  const Label* labels;
+  const Statistics* statistics;
+  const Statistics* cotangents;
+  T* gradient;
+
+  struct Prepared {
+    int label;
+    float peak;
+    Statistics d;
+  };
+
+  __device__ Prepared prepare(int64_t row) const {
+    return {kIsClass<Label> ? int(labels[row]) : 0, statistics[row].peak, cotangents[row]};
+  }
+
+  __device__ static bool has_target(const Prepared& row, auto site) {
+    return !kIsClass<Label> || unsigned(row.label - site.column) < kPack;
+  }
+
+  __device__ Loaded<T, Label> load(const Prepared& row, auto site) const {
+    const bool needed = kSoftmax ? row.d.mass != 0.0f : has_target(row, site);
+    return {needed ? site.load(scores) : Words<T>{},
+            kIsClass<Label> ? Words<Label>{} : site.load(labels)};
+  }
+
+  __device__ void apply(const Prepared& row, auto site, const Loaded<T, Label>& loaded) const {
+    const Pack<float> x = loaded.scores.floats(), weights = loaded.weights.floats();
+    Pack<float> dx{};
+    if constexpr (kSoftmax) {
+      const float peak = row.d.mass != 0.0f ? row.peak : 0.0f;  // unread scores are 0
+      dx =
+          make_pack([&](int i) { return row.d.mass * exp_nonpositive(x[i] - peak) + row.d.total; });
+    }
+    if (has_target(row, site)) {
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) {
+        const float weight = kIsClass<Label> ? float(site.column + i == row.label) : weights[i];
+        if constexpr (kSoftmax) {
+          dx[i] += row.d.target * weight;
+        } else if (weight != 0.0f && !(x[i] < FLT_MIN)) {
+          dx[i] = row.d.target * weight / x[i];
+        }
+      }
+    }
+    site.store(gradient, dx);
+  }
+};
+
+// Calls `body(scores, labels, softmax)` with typed pointers.
+template <class Body>
+void with_operands(Call& call, const Buffer& scores, const Buffer& labels, Body body) {
+  with_float_type_and_flag(scores, call.integer("softmax"), [&]<class T>(T, auto softmax) {
+    with_type<int32_t, T, float>(labels, [&]<class Label>(Label) {
+      const int64_t count = kIsClass<Label> ? scores.size / scores.dim(-1) : scores.size;
+      body(data<T>(scores, scores.size), data<Label>(labels, count), softmax);
+    });
+  });
+}
+
+Statistics* statistics_of(const Buffer& scores, const Buffer& buffer) {
+  return reinterpret_cast<Statistics*>(
+      data<float>(buffer, scores.size / scores.dim(-1) * kStatistics));
+}
+
+// The packs that a thread has in flight.
+template <class T, class Label>
+constexpr int kPacks = sizeof(T) == 2 && kIsClass<Label> ? 4 : 2;
+
+void cross_entropy(Call& call) {
+  const Buffer scores = call.input("scores"), labels = call.input("labels");
+  const auto rows = rowwise::Rows::of(scores);
+  Statistics* const statistics = statistics_of(scores, call.output("statistics"));
+  with_operands(call, scores, labels, [&]<class T, class Label>(T* x, Label* y, auto softmax) {
+    const Summarize<T, Label, softmax> op{x, y, statistics, rows.width};
+    rowwise::fold_rows<kPacks<T, Label>>(call, rows, op);
+  });
+}
+
+void cross_entropy_backward(Call& call) {
+  const Buffer scores = call.input("scores"), labels = call.input("labels");
+  const auto rows = rowwise::Rows::of(scores);
+  const Statistics* statistics = statistics_of(scores, call.input("statistics"));
+  const Statistics* cotangents = statistics_of(scores, call.input("cotangents"));
+  const Buffer gradient = call.output("gradient");
+  with_operands(call, scores, labels, [&]<class T, class Label>(T* x, Label* y, auto softmax) {
+    const Differentiate<T, Label, softmax> op{x, y, statistics, cotangents,
+                                              data<T>(gradient, scores.size)};
+    rowwise::map_rows<kPacks<T, Label>>(call, rows, op);
+  });
+}
+
+JAXOPS_REGISTER(cross_entropy);
+JAXOPS_REGISTER(cross_entropy_backward);
+
+}  // namespace
+}  // namespace jaxops

@@ -1,0 +1,133 @@
+"""The statistics of cross-entropy in plain jnp: the definition that the kernels follow.
+
+Scores are logits with `softmax`, and probabilities without it. Labels are a weight for each score,
+or an int32 class for each row. A negative class marks a row that need not be read.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops._core import checks
+from jaxops._core.plan import Shard
+
+_SMALLEST = float(np.finfo(np.float32).tiny)
+
+
+class Statistics(NamedTuple):
+    """What the loss needs of a row, or of part of one. Kernels stack them in this order."""
+
+    peak: jax.Array  # the largest logit, kept finite; it counts as a constant in derivatives
+    mass: jax.Array  # the sum of exp(logit - peak)
+    total: jax.Array  # the sum of the logits
+    target: jax.Array  # the sum of weight * logit, or of weight * log(probability)
+    weight: jax.Array  # the sum of the weights
+
+    @classmethod
+    def of(cls, stacked: jax.Array) -> "Statistics":
+        return cls(*jnp.split(stacked, len(cls._fields), -1))
+
+
+def times(weight: jax.Array, x: jax.Array) -> jax.Array:
+    """`weight * x`, where a weight of 0 cancels even an infinity or a NaN."""
+    return weight * jnp.where((weight == 0) & ~(abs(x) < jnp.inf), 0, x)
+
+
+def log_scores(scores: jax.Array, softmax: bool) -> jax.Array:
+    return scores if softmax else jnp.log(jnp.where(scores < _SMALLEST, _SMALLEST, scores))
+
+
+def own_classes(shard: Shard, labels: jax.Array, width: int) -> jax.Array:
+    """Classes counted from the shard's first column. Those of other shards become `width`."""
+    if labels.dtype != jnp.int32 or shard.counts[-1] == 1:
+        return labels
+    own = labels - shard.origin(-1, width)
+    return jnp.where(labels < 0, -1, jnp.where((own >= 0) & (own < width), own, width))
+
+
+def decode(scores: jax.Array, labels: jax.Array, column: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The scores and their weights, in the dtype of the arithmetic."""
+    scores = scores.astype(checks.compute_dtype(scores.dtype))
+    if labels.dtype != jnp.int32:
+        return scores, labels.astype(scores.dtype)
+    labels = jnp.broadcast_to(labels, scores.shape)
+    return jnp.where(labels < 0, 1, scores), jnp.where(labels == column, 1, jnp.zeros_like(scores))
+
+
+def summarize(
+    scores: jax.Array, weights: jax.Array, softmax: bool, inside: jax.Array | bool = True
+) -> Statistics:
+    def row_sum(x: jax.Array) -> jax.Array:
+        return jnp.where(inside, x, 0).sum(-1, keepdims=True)
+
+    weight = row_sum(weights)
+    if not softmax:
+        scores = jnp.where((weights == 0) & (scores != scores), 1, scores)  # or its gradient is NaN
+        zero = jnp.zeros_like(weight)
+        return Statistics(
+            zero, zero, zero, row_sum(times(weights, log_scores(scores, False))), weight
+        )
+    peak = jnp.where(inside, lax.stop_gradient(scores), -jnp.inf).max(-1, keepdims=True)
+    peak = jnp.maximum(peak, jnp.finfo(scores.dtype).min)
+    mass, target = row_sum(jnp.exp(scores - peak)), row_sum(times(weights, scores))
+    return Statistics(peak, mass, row_sum(scores), target, weight)
+
+
+def differentiate(
+    scores: jax.Array, weights: jax.Array, peak: jax.Array, d: Statistics, softmax: bool
+) -> jax.Array:
+    """The gradient of the scores, from the cotangents `d` of their statistics."""
+    if softmax:
+        return times(d.mass, jnp.exp(scores - peak)) + d.total + d.target * weights
+    clamped = scores < _SMALLEST
+    return jnp.where(clamped, 0, times(weights, d.target / jnp.where(clamped, 1, scores)))
+
+
+def merge(first: Sequence[jax.Array], second: Sequence[jax.Array]) -> Statistics:
+    """The statistics of two parts of a row together."""
+    peak = jnp.maximum(first[0], second[0])
+    a, b = (_about(peak, Statistics(*part)) for part in (first, second))
+    return Statistics(peak, *(x + y for x, y in zip(a[1:], b[1:], strict=True)))
+
+
+def merge_shards(stacked: jax.Array, axes: tuple[Hashable, ...]) -> jax.Array:
+    """The same, over the devices that share a row."""
+    own = Statistics.of(stacked)
+    peak = lax.pmax(lax.stop_gradient(own.peak), axes)
+    return jnp.concatenate([peak, lax.psum(jnp.concatenate(_about(peak, own)[1:], -1), axes)], -1)
+
+
+def _about(peak: jax.Array, part: Statistics) -> Statistics:
+    return part._replace(peak=peak, mass=part.mass * jnp.exp(part.peak - peak))
+
+
+def _decode_shard(
+    shard: Shard, scores: jax.Array, labels: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    column = lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - 1)
+    return decode(scores, own_classes(shard, labels, scores.shape[-1]), column)
+
+
+def forward(
+    shard: Shard, *, scores: jax.Array, labels: jax.Array, softmax: bool
+) -> list[jax.Array]:
+    return [jnp.concatenate(summarize(*_decode_shard(shard, scores, labels), softmax), -1)]
+
+
+def backward(
+    shard: Shard,
+    *,
+    scores: jax.Array,
+    labels: jax.Array,
+    statistics: jax.Array,
+    cotangents: jax.Array,
+    softmax: bool,
+    overwrite: bool,
+) -> list[jax.Array]:
+    peak, d = Statistics.of(statistics).peak, Statistics.of(cotangents)
+    gradient = differentiate(*_decode_shard(shard, scores, labels), peak, d, softmax)
+    return [gradient.astype(scores.dtype)]
