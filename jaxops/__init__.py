@@ -10,7 +10,9 @@ from jaxops._ops.attention_dropout.api import (
     attention_dropout_tile,
 )
 from jaxops._ops.bernoulli.api import bernoulli
+from jaxops._ops.cross_entropy.api import cross_entropy, softmax_cross_entropy
 from jaxops._ops.dropout.api import apply_dropout_mask, bias_dropout_add, dropout, dropout_mask
+from jaxops._ops.norm.api import dropout_add_layer_norm, dropout_add_rms_norm
 
 __all__ = [
     "apply_dropout_mask",
@@ -21,9 +23,13 @@ __all__ = [
     "bias_activation",
     "bias_activation_dropout",
     "bias_dropout_add",
+    "cross_entropy",
     "dot_product_attention",
     "dropout",
+    "dropout_add_layer_norm",
+    "dropout_add_rms_norm",
     "dropout_mask",
     "include_dir",
     "math",
+    "softmax_cross_entropy",
 ]

@@ -3,9 +3,12 @@
 from jaxops._attention_fn import attention_fn
 from jaxops.nnx._dropout import Dropout
 from jaxops.nnx._linear import LinearActivation
+from jaxops.nnx._norm import DropoutAddLayerNorm, DropoutAddRMSNorm
 
 __all__ = [
     "Dropout",
+    "DropoutAddLayerNorm",
+    "DropoutAddRMSNorm",
     "LinearActivation",
     "attention_fn",
 ]
