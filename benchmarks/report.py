@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks import suites
 from benchmarks.measure import Record
 
-START = "<!-- Results start. `python -m benchmarks --report` writes them. -->"
+START = "<!-- Results start. The benchmarks' `--report` writes them. -->"
 END = "<!-- Results end. -->"
 
 
@@ -50,6 +50,16 @@ def write_page(results: Path, page: Path) -> None:
             parts += [f"![{text}](charts/{path.name})" for text, path in images.items()]
             parts += _tables(run)
 
+    replace_results(page, parts)
+
+
+def markdown(rows: list[list[str]]) -> str:
+    """A table, from the cells of its rows."""
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def replace_results(page: Path, parts: list[str]) -> None:
+    """Puts paragraphs between the page's two markers."""
     before, rest = page.read_text().split(START)
     _, after = rest.split(END)
     page.write_text(before + "\n\n".join([START, *filter(None, parts), END]) + after)
@@ -76,7 +86,7 @@ def _tables(run: Record) -> list[str]:
         for case in cases:
             times = [_time(case, name, run["copy_speed"]) for name in names]
             rows.append([case["name"], *times, _speed_up(case), _temporaries(case)])
-        tables.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
+        tables.append(markdown(rows))
     return tables
 
 

@@ -1,0 +1,1 @@
+"""The training step of whole models, with stock Flax layers and with those of jaxops."""

@@ -1,0 +1,109 @@
+"""Compiles and times a training step."""
+
+import collections
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+from jax import Array
+
+from benchmarks.measure import Record
+from benchmarks.models.transformer import Config, Transformer, Variant
+
+STEPS, ROUNDS = 5, 5
+OPTIMIZER = optax.adamw(1e-4)
+
+
+def make_batch(config: Config) -> tuple[Array, Array, Array]:
+    """Random tokens, positions and labels."""
+    targets = config.batch, config.predicted or config.length
+    keys = jax.random.split(jax.random.key(0), 3)
+    return (
+        jax.random.randint(keys[0], (config.batch, config.length), 0, config.vocabulary),
+        jax.random.randint(keys[1], targets, 0, config.length),
+        jax.random.randint(keys[2], targets, 0, config.vocabulary),
+    )
+
+
+def make_state(config: Config) -> Any:
+    """The parameters, the optimizer's state and a key. They serve every variant."""
+
+    def initialize(batch: Any) -> Any:
+        model = Transformer(dataclasses.replace(config, layers=1), Variant("flax", 0))
+        return model.init(jax.random.key(1), *batch)["params"]
+
+    # All blocks start alike, which changes no timing and spares compiling twelve initializers.
+    first = jax.jit(initialize)(make_batch(config))
+    params = {
+        name.replace("0", str(layer)): value
+        for name, value in first.items()
+        for layer in range(config.layers)
+    }
+    return params, OPTIMIZER.init(params), jax.random.key(2)
+
+
+def training_step(config: Config, variant: Variant) -> Callable[..., Any]:
+    """`(state, batch) -> (state, loss)`."""
+
+    def step(state: Any, batch: Any) -> Any:
+        params, moments, key = state
+        key, dropout_key = jax.random.split(key)
+
+        def loss(params: Any) -> Any:
+            model = Transformer(config, variant)
+            return model.apply({"params": params}, *batch, rngs={"dropout": dropout_key})
+
+        value, gradients = jax.value_and_grad(loss)(params)
+        updates, moments = OPTIMIZER.update(gradients, moments, params)
+        return (optax.apply_updates(params, updates), moments, key), value
+
+    return step
+
+
+def compile_step(config: Config, variant: Variant) -> jax.stages.Compiled:
+    types = jax.eval_shape(lambda: (make_state(config), make_batch(config)))
+    lowered = jax.jit(training_step(config, variant), donate_argnums=0).lower(*types)
+    # cuDNN's dropout aborts the process inside a CUDA graph.
+    no_graphs = variant.attention == "cudnn" and variant.rate
+    return lowered.compile({"xla_gpu_enable_command_buffer": ""} if no_graphs else None)
+
+
+def measure(config: Config, variant: Variant, state: Any, batch: Any, profile: bool) -> Record:
+    """Step time, memory and compile time, and with `profile` the milliseconds by kernel."""
+    # XLA tunes each matrix product once in a process. This keeps that cost from the first variant.
+    compile_step(dataclasses.replace(config, layers=1), variant)
+    start = time.perf_counter()
+    step = compile_step(config, variant)
+    record: Record = {"compile_seconds": time.perf_counter() - start}
+    memory = step.memory_analysis()
+    record["temporaries"] = memory and memory.temp_size_in_bytes
+
+    state = jax.tree.map(lambda x: x.copy(), state)
+    losses = []
+
+    def run() -> Array:
+        nonlocal state
+        state, loss = step(state, batch)
+        losses.append(loss)
+        return loss
+
+    def one_round() -> float:
+        start = time.perf_counter()
+        jax.block_until_ready([run() for _ in range(STEPS)])
+        return 1e3 * (time.perf_counter() - start) / STEPS
+
+    one_round()
+    record["ms"] = statistics.median(one_round() for _ in range(ROUNDS))
+    record["first_loss"], record["last_loss"] = float(losses[0]), float(losses[-1])
+    if profile:
+        from jax.experimental.mosaic.gpu import profiler
+
+        kernels = collections.defaultdict(list)
+        for name, ms in profiler.measure(run, aggregate=False)()[1]:  # type: ignore[misc,union-attr]
+            kernels[name.rstrip("_0123456789")].append(ms)
+        record["kernels"] = {name: (len(times), sum(times)) for name, times in kernels.items()}
+    return record

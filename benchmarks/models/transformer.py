@@ -1,0 +1,125 @@
+"""BERT-base and GPT-2 small in linen. Every variant has the same parameters."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import linen
+from jax import Array
+
+import jaxops
+import jaxops.linen
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """A stack of post-norm blocks, with float32 parameters."""
+
+    batch: int
+    length: int
+    vocabulary: int
+    predicted: int | None = None  # masked positions; None predicts the next token everywhere
+    layers: int = 12
+    width: int = 768
+    heads: int = 12
+    dtype: Any = jnp.bfloat16
+
+    @property
+    def causal(self) -> bool:
+        return self.predicted is None
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """`attention` is "jaxops", which brings all of its layers, "flax" or "cudnn"."""
+
+    attention: str
+    rate: float
+
+    @property
+    def fused(self) -> bool:
+        return self.attention == "jaxops"
+
+
+def _cudnn_attention(
+    query: Array, key: Array, value: Array, dropout_rate: float, is_causal: bool
+) -> Array:
+    if not dropout_rate:
+        return jax.nn.dot_product_attention(
+            query, key, value, is_causal=is_causal, implementation="cudnn"
+        )
+    from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
+
+    mask_type = MaskType.CAUSAL if is_causal else MaskType.NO_MASK
+    scale = query.shape[-1] ** -0.5
+    return dot_product_attention(
+        query, key, value, scale=scale, mask_type=mask_type, dropout_rate=dropout_rate
+    )
+
+
+class Transformer(linen.Module):
+    """Returns the mean loss. `positions` are those to predict, if the model is not causal."""
+
+    config: Config
+    variant: Variant
+
+    @linen.compact
+    def __call__(self, tokens: Array, positions: Array, labels: Array) -> Array:
+        config, variant = self.config, self.variant
+        embed = functools.partial(linen.Embed, features=config.width, dtype=config.dtype)
+        words = embed(config.vocabulary, name="words")
+        x = words(tokens) + embed(config.length, name="places")(jnp.arange(config.length))
+        dropout = jaxops.linen.Dropout if variant.fused else linen.Dropout
+        x = dropout(variant.rate, deterministic=False)(self._add_norm("embedded", x, None, 0))
+
+        for layer in range(config.layers):
+            x = self._add_norm(f"norm{layer}a", self._attend(f"attend{layer}", x), x, variant.rate)
+            y = self._dense_gelu(f"up{layer}", x, 4 * config.width)
+            y = linen.Dense(config.width, dtype=config.dtype, name=f"down{layer}")(y)
+            x = self._add_norm(f"norm{layer}b", y, x, variant.rate)
+
+        if not config.causal:
+            x = jnp.take_along_axis(x, positions[..., None], axis=1)
+            x = self._add_norm("head_norm", self._dense_gelu("head", x, config.width), None, 0)
+        logits = words.attend(x)
+        if variant.fused:
+            return jaxops.softmax_cross_entropy(logits, labels).mean()
+        return optax.softmax_cross_entropy_with_integer_labels(
+            logits.astype(jnp.float32), labels
+        ).mean()
+
+    def _attend(self, name: str, x: Array) -> Array:
+        config, kind = self.config, self.variant.attention
+        function: Callable[..., Array] = linen.dot_product_attention
+        mask = None
+        if kind != "flax":
+            function = jaxops.linen.attention_fn if kind == "jaxops" else _cudnn_attention
+            function = functools.partial(function, is_causal=config.causal)
+        elif config.causal:
+            mask = jnp.tri(config.length, dtype=bool)[None, None]
+        return linen.MultiHeadDotProductAttention(
+            config.heads,
+            dtype=config.dtype,
+            dropout_rate=self.variant.rate,
+            broadcast_dropout=False,
+            deterministic=False,
+            attention_fn=function,
+            name=name,
+        )(x, mask=mask)
+
+    def _dense_gelu(self, name: str, x: Array, width: int) -> Array:
+        if self.variant.fused:
+            return jaxops.linen.DenseActivation(width, dtype=self.config.dtype, name=name)(x)
+        return jax.nn.gelu(linen.Dense(width, dtype=self.config.dtype, name=name)(x))
+
+    def _add_norm(self, name: str, x: Array, residual: Array | None, rate: float) -> Array:
+        if self.variant.fused:
+            layer = jaxops.linen.DropoutAddLayerNorm(rate, deterministic=False, name=name)
+            return layer(x, residual)[0]
+        x = linen.Dropout(rate, deterministic=False)(x)
+        norm = linen.LayerNorm(dtype=self.config.dtype, name=name)
+        return norm(x if residual is None else x + residual)
