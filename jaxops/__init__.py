@@ -1,6 +1,6 @@
 """Fused GPU training kernels for JAX, built around dropout."""
 
-from jaxops import math
+from jaxops import math, sparsify
 from jaxops._include import include_dir
 from jaxops._ops.activation.api import bias_activation, bias_activation_dropout
 from jaxops._ops.attention.api import dot_product_attention
@@ -32,4 +32,5 @@ __all__ = [
     "include_dir",
     "math",
     "softmax_cross_entropy",
+    "sparsify",
 ]

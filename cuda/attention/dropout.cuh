@@ -9,19 +9,18 @@
 namespace jaxops::attention {
 
 // The mask is applied to the probabilities, and the scale once, to the results.
-__device__ __forceinline__ DropoutRule dropout_rule(const Problem& p, unsigned batch) {
-  return p.rates ? DropoutRule::from_rate(__ldg(p.rates + batch / p.item_batch))
+__device__ __forceinline__ DropoutRule dropout_rule(const Problem& p, int batch) {
+  return p.rates ? DropoutRule::from_rate(__ldg(p.rates + p.item_batch.div(batch)))
                  : DropoutRule{0, 1.0f};
 }
 
-__device__ __forceinline__ AttentionDropout head_dropout(const Problem& p, unsigned batch,
-                                                         int head) {
-  const unsigned item = batch / p.item_batch;
+__device__ __forceinline__ AttentionDropout head_dropout(const Problem& p, int batch, int head) {
+  const unsigned item = p.item_batch.div(batch);
   const uint32_t* place = p.places + 4 * int64_t{item};
   const uint32_t key[2] = {__ldg(p.seeds + 2 * item), __ldg(p.seeds + 2 * item + 1)};
   const Stream stream = Stream::from_key(key, uint64_t{__ldg(place + 1)} << 32 | __ldg(place));
   const uint32_t each = p.broadcast_dropout ? 0 : ~0u;
-  return {stream, dropout_rule(p, batch), (__ldg(place + 2) + batch % p.item_batch) & each,
+  return {stream, dropout_rule(p, batch), (__ldg(place + 2) + p.item_batch.rem(batch)) & each,
           (__ldg(place + 3) + head) & each};
 }
 

@@ -48,7 +48,7 @@ Problem read_problem(Call& call) {
   p.dtype = query.dtype;
   p.item_batch = query.dim(0), p.batch = query.batch * p.item_batch;
   p.queries = query.dim(1), p.heads = query.dim(2), p.head_size = query.dim(3);
-  p.keys = key.dim(1), p.kv_heads = key.dim(2);
+  p.keys = key.dim(1), p.kv_heads = key.dim(2), p.group = p.heads / p.kv_heads;
   p.padded_queries = ceil_div(p.queries, kQueryPadding) * kQueryPadding;
   p.padded_head_size = p.head_size <= 64 ? 64 : p.head_size <= 128 ? 128 : 256;
   p.query = query.data;

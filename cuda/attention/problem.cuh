@@ -1,12 +1,17 @@
 // What the attention kernels are given, and how their work is dealt out.
 #pragma once
 
+#include <cutlass/fast_math.h>
+
 #include "common/types.cuh"
 
 namespace jaxops::attention {
 
 // Scratch arrays hold a multiple of this many queries, so that no tile overhangs them.
 constexpr int kQueryPadding = 128;
+
+// Short sequences start a new tile every few steps, and real divisions then cost several percent.
+using Divisor = cutlass::FastDivmod;
 
 // An array that broadcasts to (batch, heads, queries, keys).
 struct Broadcast {
@@ -18,7 +23,8 @@ struct Broadcast {
 // Arrays are (batch, length, heads, head_size). The items of a vmap are folded into the batch.
 struct Problem {
   DType dtype;
-  int batch, item_batch, queries, keys, heads, kv_heads, head_size;
+  Divisor item_batch, group;  // the batch entries of a vmap item, and the heads of a key head
+  int batch, queries, keys, heads, kv_heads, head_size;
   int padded_queries, padded_head_size;
   const void *query, *key, *value;
   float scale;      // positive
@@ -36,8 +42,6 @@ struct Problem {
 
   void* out;
   float* lse;  // (batch, heads, queries)
-
-  __host__ __device__ int group() const { return heads / kv_heads; }
 
   bool has_arrays() const { return bias.data || mask.data; }
 
@@ -79,7 +83,8 @@ struct Work {
 // and its place in the L2 cache. A run alternates between the two ends of the sequence, which
 // evens out the work under a causal mask.
 struct Schedule {
-  int heads, tile, tiles, run, total;
+  Divisor heads, tiles, run;
+  int tile, total;
   bool owns_splits;
 
   // With `splits` above 0, each head is cut into that many runs.
@@ -88,20 +93,20 @@ struct Schedule {
     int run = p.is_banded() && tiles * heads * p.batch > blocks ? 2 : 1;
     if (splits) run = ceil_div(tiles, splits), tiles = run * splits;
     require(tiles * heads * p.batch < INT32_MAX / 4, "there are too many tiles for one launch");
-    return {heads, tile, int(tiles), run, int(tiles * heads * p.batch), splits > 0};
+    return {heads, int(tiles), run, tile, int(tiles * heads * p.batch), splits > 0};
   }
 
   int runs() const { return ceil_div(total, run); }
 
   __device__ int first() const { return blockIdx.x * run; }
   __device__ int after(int index) const {
-    return unsigned(index + 1) % run ? index + 1 : index + 1 + (gridDim.x - 1) * run;
+    return run.rem(index + 1) ? index + 1 : index + 1 + (gridDim.x - 1) * run;
   }
-  __device__ Work operator[](unsigned index) const {
-    const unsigned sequence = index / tiles, i = index - sequence * tiles;
+  __device__ Work operator[](int index) const {
+    const int sequence = tiles.div(index);
+    const unsigned i = tiles.rem(index);
     const int number = run == 1 ? i : i % 2 ? i / 2 : tiles - 1 - i / 2;
-    return {int(sequence / heads), int(sequence % heads), number * tile,
-            owns_splits ? int(i / run) : 0};
+    return {heads.div(sequence), heads.rem(sequence), number * tile, owns_splits ? run.div(i) : 0};
   }
 };
 

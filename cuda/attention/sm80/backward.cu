@@ -58,8 +58,8 @@ __device__ __forceinline__ void do_keys(const Problem& p, const Gradients& g, co
     }
   };
 
-  Step step{work.head * p.group(), range.begin};
-  const int end_head = step.head + p.group();
+  Step step{work.head * p.group, range.begin};
+  const int end_head = step.head + p.group;
   start_load<kThreads>(shared.key, by_key(p.key), work.start);
   start_load<kThreads>(shared.value, by_key(p.value), work.start);
   start_step(step, 0);

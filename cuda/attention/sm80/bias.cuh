@@ -20,10 +20,10 @@ struct ScoreTile {
     const int64_t across = kByKey ? array.query_stride : array.key_stride;
     const int r = row + lane_row(), c = column + lane_column();
     const int rows = (kByKey ? p.keys : p.queries) - r, columns = (kByKey ? p.queries : p.keys) - c;
-    const unsigned item = unsigned(batch) / p.item_batch;
-    Element* element = static_cast<Element*>(array.data) + item * array.item_stride +
-                       (batch - item * p.item_batch) * array.batch_stride +
-                       head * array.head_stride + r * down + c * across;
+    Element* element = static_cast<Element*>(array.data) +
+                       p.item_batch.div(batch) * array.item_stride +
+                       p.item_batch.rem(batch) * array.batch_stride + head * array.head_stride +
+                       r * down + c * across;
 #pragma unroll
     for (int i = 0; i < kColumns / 4; ++i) {
       const bool present = i / 2 * 8 + i % 2 < columns;

@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   constexpr int kTiles = S::kTiles, kQueries = S::kQueries;
   constexpr int kKeys = S::kKeys;
   const Work work = schedule[blockIdx.x];
-  const int row = threadIdx.x / 32 * 16 * kTiles, kv_head = work.head / p.group();
+  const int row = threadIdx.x / 32 * 16 * kTiles, kv_head = p.group.div(work.head);
   const Visibility visibility = Visibility::by_query(p, work.batch);
   const Range range = visibility.tiles<kQueries, kKeys>(work.start);
   const Matrix keys(p, p.key, p.keys, p.kv_heads, work.batch, kv_head);

@@ -67,7 +67,7 @@ __device__ __forceinline__ void produce(const Arguments& args, Shared<kHead>& sh
     const Work work = args.schedule[i];
     const Range range = Visibility::by_key(p, work.batch).tiles<kBlockRows, kQueries>(work.start);
     const unsigned first_step = step;
-    for (int head = work.head * p.group(); head < (work.head + 1) * p.group(); ++head) {
+    for (int head = work.head * p.group; head < (work.head + 1) * p.group; ++head) {
       const auto dropout = maybe_head_dropout<kDropout>(p, work.batch, head);
       for (int query = range.begin; query < range.end; query += kQueries, ++step) {
         if constexpr (kDropout) {
@@ -113,8 +113,8 @@ __device__ __forceinline__ void consume(const Arguments& args, Shared<kHead>& sh
     const Work work = args.schedule[i];
     const Visibility visibility = Visibility::by_key(p, work.batch);
     const Range range = visibility.tiles<kBlockRows, kQueries>(work.start);
-    const int last_head = (work.head + 1) * p.group() - 1;
-    int head = work.head * p.group(), query = range.begin;
+    const int last_head = (work.head + 1) * p.group - 1;
+    int head = work.head * p.group, query = range.begin;
     auto& key = shared.keys().wait_full(item);
     auto& value = shared.values().wait_full(item);
 

@@ -48,7 +48,7 @@ __device__ __forceinline__ void produce(const Arguments& args, Shared<kHead>& sh
   for (int i = args.schedule.first(); i < args.schedule.total; i = args.schedule.after(i), ++item) {
     const Work work = args.schedule[i];
     const Range range = Visibility::by_query(p, work.batch).tiles<kBlockRows, kKeys>(work.start);
-    const int kv_head = work.head / p.group();
+    const int kv_head = p.group.div(work.head);
     const auto dropout = maybe_head_dropout<kDropout>(p, work.batch, work.head);
     for (int key = range.begin; key < range.end; key += kKeys, ++step) {
       if constexpr (kDropout) {
