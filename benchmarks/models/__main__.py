@@ -46,13 +46,20 @@ def table(run: Record) -> list[str]:
             ]
             for name, result in variants.items()
         ]
-    conditions = f"`python -m benchmarks.models` on {run['date']}: {run['device']}, JAX {run['jax']}."
+    conditions = (
+        f"`python -m benchmarks.models` on {run['date']}: {run['device']}, JAX {run['jax']}."
+    )
     return [conditions, report.markdown(rows)]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
-    parser.add_argument("--only", default="", metavar="REGEX", help='of "model: layers"; saves nothing without --out')
+    parser.add_argument(
+        "--only",
+        default="",
+        metavar="REGEX",
+        help='of "model: layers"; saves nothing without --out',
+    )
     parser.add_argument("--out", type=Path, metavar="FILE", help="save the JSON there instead")
     parser.add_argument("--profile", action="store_true", help="also save the time by kernel")
     parser.add_argument("--report", action="store_true", help="only update the docs from the JSON")
