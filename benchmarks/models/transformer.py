@@ -87,7 +87,7 @@ class Transformer(linen.Module):
             x = self._add_norm("head_norm", self._dense_gelu("head", x, config.width), None, 0)
         logits = words.attend(x)
         if variant.fused:
-            return jaxops.softmax_cross_entropy(logits, labels).mean()
+            return jaxops.softmax_cross_entropy(logits, labels, overwrite_logits=True).mean()
         return optax.softmax_cross_entropy_with_integer_labels(
             logits.astype(jnp.float32), labels
         ).mean()
