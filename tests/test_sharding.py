@@ -81,6 +81,15 @@ def test_dropout_alone_has_no_collective(mesh, backend, spec):
 
 
 @both_meshes
+def test_a_bias_sharded_like_a_parameter_does_not_move_the_activations(mesh):
+    args = put(mesh, specs=(P("a"), P("a"), P("a")))
+    y, collectives = run_sharded(op("pallas"), *args)
+    assert_equal(y, expected(*ARGS)[0])
+    assert y.sharding.is_equivalent_to(args[0].sharding, 3)
+    assert "all-to-all" not in collectives
+
+
+@both_meshes
 def test_eager_with_a_replicated_bias(mesh):
     with jax.set_mesh(mesh):
         args = put(mesh, specs=(SPECS[0], P(), P("b")))

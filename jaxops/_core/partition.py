@@ -64,7 +64,7 @@ def align(
     hints: list[tuple[Dims, Any]] = [((dim,), (names,)) for dim, names in plan.explicit]
     if wanted is not None:
         hints.append((plan.results[0].dims, getattr(wanted, "spec", wanted)))
-    hints += zip(plan.operands, (s.spec for s in shardings), strict=True)
+    hints += _largest_first(plan.operands, arrays, shardings)
     axes = _assign(plan, [x.shape for x in arrays], mesh, hints)
     targets = tuple(NamedSharding(mesh, _spec(dims, axes)) for dims in plan.operands)
     plan = dataclasses.replace(plan, explicit=tuple(axes.items()))
@@ -123,8 +123,9 @@ def over_all_axes(
     shapes = [x.shape for x in arrays]
 
     def partition(mesh: Any, operands: Any, results: Any) -> tuple[Any, ...]:
-        specs = (getattr(x.sharding, "spec", ()) for x in (*operands, *results))
-        axes = _assign(plan, shapes, mesh, zip(plan.dims, specs, strict=True))
+        types = [*operands, *results]
+        hints = _largest_first(plan.dims, types, [x.sharding for x in types])
+        axes = _assign(plan, shapes, mesh, hints)
         shardings = [NamedSharding(mesh, _spec(dims, axes)) for dims in plan.dims]
         local = functools.partial(_on_shard, run, plan, axes)
         return mesh, local, shardings[len(shapes) :], tuple(shardings[: len(shapes)])
@@ -185,6 +186,14 @@ def _varying(x: jax.Array) -> frozenset[Hashable]:
 def _vary(x: jax.Array, axes: Iterable[Hashable]) -> jax.Array:
     missing = tuple(sorted(set(axes) - _varying(x), key=str))
     return lax.pcast(x, missing, to="varying") if missing else x
+
+
+def _largest_first(
+    dims: Sequence[Dims], arrays: Sequence[Any], shardings: Sequence[Any]
+) -> list[tuple[Dims, Any]]:
+    """Hints for `_assign`. Where a bias and an activation disagree, it is the bias that moves."""
+    rows = sorted(zip(dims, arrays, shardings, strict=True), key=lambda r: -math.prod(r[1].shape))
+    return [(marks, getattr(sharding, "spec", ())) for marks, _, sharding in rows]
 
 
 def _assign(
