@@ -43,3 +43,12 @@ def cpus():
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture(scope="module")
+def quick_compiles():
+    """For tests of whole models, which on a CPU spend most of their time in LLVM's optimiser."""
+    jax.config.update("jax_disable_most_optimizations", not ON_GPU)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+    jax.clear_caches()  # Other tests must not inherit these executables.
