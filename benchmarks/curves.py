@@ -17,7 +17,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import nnx
 
 from benchmarks import measure
@@ -28,6 +27,7 @@ ROOT = Path(__file__).parent.parent
 sys.path.append(str(ROOT / "examples"))  # They are scripts, and import each other by bare names.
 
 import corpus  # noqa: E402
+import recipe  # noqa: E402
 import train_lm  # noqa: E402
 from model import Config, Transformer  # noqa: E402
 
@@ -39,17 +39,15 @@ VALIDATION_WINDOWS = 256
 
 
 def curve(
-    config: Config, learning_rate: float, seed: jax.Array, batches: jax.Array, held_out: jax.Array
+    config: Config, learning_rate: float, seed: jax.Array, batches: jax.Array, held_out: Any
 ) -> jax.Array:
     """A whole run: the validation loss after each group of batches."""
     steps = batches.shape[0] * batches.shape[1]
     weights, masks = jax.random.split(jax.random.key(seed))
     model = Transformer(config, nnx.Rngs(params=weights, dropout=masks))
-    schedule = optax.warmup_cosine_decay_schedule(0, learning_rate, steps // 20, steps)
-    rule = optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule))
-    graph, state = nnx.split((model, nnx.Optimizer(model, rule, wrt=nnx.Param)))
+    graph, state = nnx.split((model, recipe.make_optimizer(model, learning_rate, steps)))
 
-    def step(state: Any, batch: jax.Array) -> tuple[Any, None]:
+    def step(state: Any, batch: Any) -> tuple[Any, None]:
         model, optimizer = nnx.merge(graph, state, copy=True)
         train_lm.train_step(model, optimizer, batch)
         return nnx.state((model, optimizer)), None

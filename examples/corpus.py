@@ -1,4 +1,4 @@
-"""Text as batches of bytes."""
+"""Text as batches of bytes or tokens. A bad file exits with one line."""
 
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -6,33 +6,51 @@ from pydoc_data.topics import topics
 import numpy as np
 
 
-def load(path: Path | None, context: int) -> tuple[np.ndarray, np.ndarray]:
-    """Training and validation bytes: the first nine tenths of a text, and the rest.
-
-    Without a path, the text is Python's language reference. Exits with one line on a bad file.
-    """
+def read(path: Path) -> str:
+    """A user's text, with plain newlines and no byte-order mark."""
     try:
-        text = path.read_bytes() if path else _language_reference()
+        return path.read_text("utf-8-sig")
     except OSError as error:
         raise SystemExit(f"error: cannot read {path}: {error.strerror}") from None
-    needed = 10 * (context + 1)
-    if len(text) < needed:
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise SystemExit(
-            f"error: {path or 'the default text'} has {len(text)} bytes, and a context of "
-            f"{context} needs {needed}: give a longer --text or a smaller --context"
+            f"error: {path} is not UTF-8 text (byte {error.object[error.start]:#04x} on line "
+            f"{line}): save it as UTF-8"
+        ) from None
+
+
+def split(data: np.ndarray, context: int, source: str, unit: str) -> tuple[np.ndarray, np.ndarray]:
+    """Training and validation data: the first nine tenths, and the rest."""
+    needed = 10 * (context + 1)
+    if len(data) < needed:
+        raise SystemExit(
+            f"error: {source} has {len(data)} {unit}, and a context of {context} needs {needed}: "
+            "give a longer text or a smaller --context"
         )
-    data = np.frombuffer(text, np.uint8)
     held_out = len(data) // 10
     return data[:-held_out], data[-held_out:]
 
 
+def load(path: Path | None, context: int) -> tuple[np.ndarray, np.ndarray]:
+    """Training and validation bytes. Without a path, the text is Python's language reference."""
+    text = read(path) if path else _language_reference()
+    data = np.frombuffer(text.encode(), np.uint8)
+    return split(data, context, str(path or "the default text"), "bytes")
+
+
 def windows(data: np.ndarray, rng: np.random.Generator, count: int, context: int) -> np.ndarray:
-    """Random runs of `context + 1` bytes: the inputs and, one place on, the targets."""
+    """Random runs of `context + 1` items: the inputs and, one place on, the targets."""
     starts = rng.integers(len(data) - context, size=(count, 1))
     return data[starts + np.arange(context + 1)].astype(np.int32)
 
 
-def _language_reference() -> bytes:
+def printable(text: str) -> str:
+    """Without the control characters that a model can emit, and that a terminal would act on."""
+    return "".join(c for c in text if c.isprintable() or c in "\n\t")
+
+
+def _language_reference() -> str:
     # Topics repeat each other's paragraphs, which would leak training text into validation.
     paragraphs = dict.fromkeys("\n\n".join(topics.values()).split("\n\n"))
-    return "\n\n".join(paragraphs).encode()
+    return "\n\n".join(paragraphs)

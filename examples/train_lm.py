@@ -15,6 +15,7 @@ from flax import nnx
 from tqdm import tqdm
 
 import corpus
+import recipe
 from model import Config, Transformer
 
 REPORTS = 10
@@ -48,12 +49,7 @@ def train(
     model: Transformer, training: np.ndarray, validation: np.ndarray, args: argparse.Namespace
 ) -> list[Report]:
     """Trains `model` in place, and prints and returns its losses in nats a byte."""
-    schedule = optax.warmup_cosine_decay_schedule(
-        0, args.learning_rate, warmup_steps=args.steps // 20, decay_steps=args.steps
-    )
-    optimizer = nnx.Optimizer(
-        model, optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule)), wrt=nnx.Param
-    )
+    optimizer = recipe.make_optimizer(model, args.learning_rate, args.steps)
     without_dropout = nnx.view(model, deterministic=True)  # It shares the parameters.
     rng = np.random.default_rng(args.seed)
     held_out = corpus.windows(validation, rng, VALIDATION_WINDOWS, args.context)
@@ -94,37 +90,20 @@ def sample(model: Transformer, prompt: np.ndarray, key: jax.Array) -> str:
         keys = jax.random.split(key, SAMPLE_BYTES)
         return jax.lax.scan(step, jnp.asarray(prompt, int), keys)[1]
 
-    text = bytes(generate(state).tolist()).decode(errors="replace")
-    # An untrained model emits control characters, which a terminal would act on.
-    return "".join(c for c in text if c.isprintable() or c in "\n\t")
+    return corpus.printable(bytes(generate(state).tolist()).decode(errors="replace"))
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--text", type=Path, metavar="FILE", help="default: Python's language reference"
+        "--text", type=Path, metavar="FILE", help="UTF-8 (default: Python's language reference)"
     )
+    parser.add_argument("--stock", action="store_true", help="use Flax's own layers, to compare")
     sizes = {"steps": 1000, "batch": 16}
     sizes |= {name: getattr(Config, name) for name in ("context", "width", "heads", "layers")}
-    others = {"dropout": Config.dropout, "learning-rate": 3e-3, "seed": 0}
-    for name, default in (sizes | others).items():
-        parser.add_argument(
-            f"--{name}", type=type(default), default=default, help="default: %(default)s"
-        )
-    parser.add_argument("--stock", action="store_true", help="use Flax's own layers, to compare")
-    args = parser.parse_args(argv)
-
-    for name in sizes:
-        if getattr(args, name) < 1:
-            parser.error(f"--{name} must be at least 1, got {getattr(args, name)}")
+    args = recipe.parse(parser, argv, sizes, Config.dropout, learning_rate=3e-3)
     if args.width % args.heads:
         parser.error(f"--width must be a multiple of --heads, got {args.width} and {args.heads}")
-    if not 0 <= args.dropout <= 1:
-        parser.error(f"--dropout must be from 0 to 1, got {args.dropout}")
-    if not args.learning_rate > 0:
-        parser.error(f"--learning-rate must be above 0, got {args.learning_rate}")
-    if args.seed < 0:
-        parser.error(f"--seed must be at least 0, got {args.seed}")
     return args
 
 

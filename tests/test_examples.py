@@ -44,17 +44,31 @@ def test_the_model_is_causal_and_the_switch_keeps_its_logits():
 
 def test_the_shortest_text_is_split_and_sampled_whole(tmp_path):
     path = tmp_path / "text"
-    path.write_bytes(bytes(range(170)))
+    text = bytes(range(32, 117)) * 2
+    path.write_bytes(text)
     training, validation = corpus.load(path, 16)
-    assert training.tolist() == list(range(153))
+    assert training.tolist() == list(text[:153])
     batch = corpus.windows(validation, np.random.default_rng(0), 2, 16)
-    assert batch.tolist() == [list(range(153, 170))] * 2
+    assert batch.tolist() == [list(text[153:])] * 2
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_text_is_the_same_however_its_editor_saved_it(encoding, newline, tmp_path):
+    path, text = tmp_path / "text", "café\nau lait\n" * 20
+    path.write_text(text, encoding, newline=newline)
+    assert np.concatenate(corpus.load(path, 16)).tobytes() == text.encode()
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "cannot read .*No such file"), (b"", "has 0 bytes"), (b"x" * 169, "169 .* needs 170")],
-    ids=["missing", "empty", "short"],
+    [
+        (None, "cannot read .*No such file"),
+        (b"", "has 0 bytes"),
+        (b"x" * 169, "169 .* needs 170"),
+        (("x" * 170).encode("utf-16"), "not UTF-8"),
+    ],
+    ids=["missing", "empty", "short", "utf-16"],
 )
 def test_a_bad_file_gets_one_line(content, message, tmp_path):
     path = tmp_path / "text"
