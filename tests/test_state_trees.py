@@ -1,0 +1,71 @@
+"""What checkpoints hold. A change here stops users' saved runs from loading."""
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxops.linen
+import jaxops.nnx
+from jaxops.optax import sparse_all_reduce
+
+pytestmark = pytest.mark.quick
+
+STREAM = {"rngs/count": "uint32[]", "rngs/key": "key<fry>[]"}
+RMS_NORM = {"scale": "float32[4]"}
+LAYER_NORM = RMS_NORM | {"bias": "float32[4]"}
+LINEAR = {"kernel": "float32[4, 6]", "bias": "float32[6]"}
+
+NNX = [
+    ("Dropout", dict(rate=0.1), STREAM),
+    ("DropoutAddLayerNorm", dict(num_features=4), LAYER_NORM),
+    ("DropoutAddLayerNorm", dict(num_features=4, rate=0.1), LAYER_NORM | STREAM),
+    ("DropoutAddRMSNorm", dict(num_features=4), RMS_NORM),
+    ("DropoutAddRMSNorm", dict(num_features=4, rate=0.1), RMS_NORM | STREAM),
+    ("LinearActivation", dict(in_features=4, out_features=6), LINEAR),
+    (
+        "LinearActivation",
+        dict(in_features=4, out_features=6, dropout_rate=0.1),
+        LINEAR | {f"dropout/{name}": leaf for name, leaf in STREAM.items()},
+    ),
+]
+LINEN = [
+    ("Dropout", dict(rate=0.1), {}),
+    ("DropoutAddLayerNorm", dict(rate=0.1), LAYER_NORM),
+    ("DropoutAddRMSNorm", dict(rate=0.1), RMS_NORM),
+    ("DenseActivation", dict(features=6, dropout_rate=0.1), LINEAR),
+]
+
+
+def described(tree):
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): f"{leaf.dtype}{list(leaf.shape)}"
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+@pytest.mark.parametrize(("name", "options", "expected"), NNX)
+def test_nnx(name, options, expected):
+    def state():
+        return nnx.to_pure_dict(nnx.state(getattr(jaxops.nnx, name)(**options, rngs=nnx.Rngs(0))))
+
+    assert described(jax.eval_shape(state)) == expected
+
+
+@pytest.mark.parametrize(("name", "options", "expected"), LINEN)
+def test_linen(name, options, expected):
+    layer = getattr(jaxops.linen, name)(**options, deterministic=False)
+    variables = jax.eval_shape(layer.init, jax.random.key(0), np.ones((2, 4), np.float32))
+    assert described(variables) == {f"params/{key}": leaf for key, leaf in expected.items()}
+
+
+@pytest.mark.parametrize(("module", "cases"), [(jaxops.nnx, NNX), (jaxops.linen, LINEN)])
+def test_every_layer_is_pinned(module, cases):
+    layers = {name for name, value in vars(module).items() if isinstance(value, type)}
+    assert layers == {name for name, *_ in cases}
+
+
+def test_sparse_all_reduce():
+    params = {"kernel": np.ones((4, 6), np.float16), "gain": np.float32(1)}
+    state = jax.eval_shape(sparse_all_reduce("data", fraction=0.1).init, params)
+    assert described(state) == {"residual/gain": "float32[1]", "residual/kernel": "float32[4, 6]"}
