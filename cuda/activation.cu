@@ -77,7 +77,12 @@ constexpr int kPacks = sizeof(float) / sizeof(T);
 void bias_activation(Call& call) {
   with_inputs(call, [&]<class T, class Dropout>(const Buffer& x, const Inputs<T>& inputs,
                                                 std::type_identity<Dropout>) {
-    map<kPacks<T>>(call, x, Forward<T, Dropout>{inputs, data<T>(call.output("y"), x.size)});
+    const Forward<T, Dropout> op{inputs, data<T>(call.output("y"), x.size)};
+    if constexpr (sizeof(T) == 2 && std::is_same_v<Dropout, ItemDropout<true>>) {
+      // Instructions set the time here, and longer threads spread the cost of setting up.
+      if (x.size >= kLarge) return map<2 * kPacks<T>>(call, x, op);
+    }
+    map<kPacks<T>>(call, x, op);
   });
 }
 

@@ -87,15 +87,13 @@ struct SampleEach {
   }
 };
 
-// From this size on, Philox sets the time, and long threads spread the cost of its key schedule.
-constexpr int64_t kLarge = 1 << 21;
-
 void bernoulli(Call& call) {
   const auto args = StreamArgs::read(call);
   const Buffer p = call.input("p"), out = call.output("samples");
   with_type<bool, float, bf16, f16>(out, [&]<class T>(T) { data<T>(out, out.size); });
   if (p.size == 1 && p.dtype == DType::kF32 && out.dtype == DType::kBool && args.regular &&
       out.size >= kLarge) {
+    // Philox sets the time here, and long threads spread the cost of its key schedule.
     using Op = SampleShared<float, true, BoolSamples>;
     return map<8>(call, out, Op{args, data<float>(p, 1), {data<bool>(out, out.size)}});
   }

@@ -121,6 +121,11 @@ def test_shapes(backend, shape, bias_shape, rate):
     check(backend, "silu", rate, shape, bias_shape, jnp.bfloat16)
 
 
+@pytest.mark.gpu
+def test_large_array():
+    check("cuda", "gelu", 0.25, (2049, 1027), (1027,), jnp.bfloat16)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_random_cases(backend, seed):
     random = np.random.default_rng(seed)

@@ -114,6 +114,9 @@ __global__ void __launch_bounds__(kThreads, kMinBlocks)
 
 }  // namespace elementwise
 
+// From so many elements on, even threads of eight packs give every multiprocessor work.
+constexpr int64_t kLarge = 1 << 21;
+
 // Applies `op` to every element of an array shaped like `like`, with kPacks packs to a thread.
 template <int kPacks = 2, class Op>
 void map(const Call& call, const Buffer& like, const Op& op) {

@@ -76,8 +76,26 @@ __device__ __forceinline__ void store_aligned(T* to, const Pack<T>& pack) {
   }
 }
 
+// The same for global memory. Left to itself, the compiler splits many such stores into four.
+template <class T>
+__device__ __forceinline__ void store_global(T* to, const Pack<T>& pack) {
+  if constexpr (sizeof(T) == 1) {
+    store_aligned(to, pack);
+  } else {
+    uint4 words[sizeof pack / sizeof(uint4)];
+    memcpy(words, &pack, sizeof pack);
+#pragma unroll
+    for (int i = 0; i < sizeof words / sizeof *words; ++i) {
+      asm volatile(
+          "st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(reinterpret_cast<uint4*>(to) + i),
+          "r"(words[i].x), "r"(words[i].y), "r"(words[i].z), "r"(words[i].w)
+          : "memory");
+    }
+  }
+}
+
 // Sets each byte with one predicated instruction, where the compiler would select, shift and merge.
-__device__ __forceinline__ void store_aligned(bool* to, const Pack<bool>& pack) {
+__device__ __forceinline__ void store_global(bool* to, const Pack<bool>& pack) {
   uint32_t words[2] = {};
 #pragma unroll
   for (int i = 0; i < kPack; ++i) {
@@ -107,7 +125,7 @@ struct Site {
   __device__ __forceinline__ void store(T* buffer, const Pack<From>& values) const {
     const Pack<T> pack = convert<T>(values);
     if constexpr (kWhole) {
-      store_aligned(buffer + offset, pack);
+      store_global(buffer + offset, pack);
     } else {
 #pragma unroll
       for (int i = 0; i < kPack; ++i) {

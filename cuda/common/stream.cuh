@@ -131,12 +131,18 @@ struct ItemDropout {
 
   __device__ __forceinline__ Pack<bool> mask(int64_t index) const {
     const auto draws = stream.template draws<uint16_t>(index);
-    return make_pack([&](int i) { return rule.keeps(draws[i]); });
+    uint32_t words[kPack / 2];
+    memcpy(words, &draws, sizeof words);
+    // This is `rule.keeps`, with each draw compared at the top of a word to spare extracting it.
+    const bool keeps_any = rule.threshold < 1 << 16;
+    return make_pack([&](int i) {
+      return keeps_any && (words[i / 2] << (i % 2 ? 0 : 16) >= rule.threshold << 16);
+    });
   }
 
   __device__ __forceinline__ Pack<float> apply(int64_t index, const Pack<float>& x) const {
-    const auto draws = stream.template draws<uint16_t>(index);
-    return make_pack([&](int i) { return rule.apply(rule.keeps(draws[i]), x[i]); });
+    const Pack<bool> keep = mask(index);
+    return make_pack([&](int i) { return rule.apply(keep[i], x[i]); });
   }
 };
 
