@@ -20,7 +20,7 @@ UNARY = {
     "sign": (lambda x: np.where(x == 0, x, np.sign(x)), 0),
     "square": (np.square, 0.5),
     "sqrt": (np.sqrt, 2),
-    "exp": (np.exp, 2),
+    "exp": (np.exp, 2 if jax.__version_info__ >= (0, 11) else 4),
     "log": (np.log, 2),
     "erf": (special.erf, 8),
     "ceil": (np.ceil, 0),

@@ -46,9 +46,7 @@ def launch(job: Job) -> list[jax.Array]:
 
         def do_row(row: Any) -> jax.Array:
             tiles = [
-                plgpu.load(
-                    ref.at[row if ref.shape[0] > 1 else 0, span], layout=layout, optimized=False
-                )
+                plgpu.layout_cast(ref[row if ref.shape[0] > 1 else 0, span], layout)
                 for ref in inputs
             ]
             first = start.astype(jnp.uint32) + iota(0) * jnp.uint32(_PACK)
