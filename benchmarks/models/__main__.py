@@ -1,10 +1,14 @@
 """Times the training step of BERT-base and GPT-2 small, and updates docs/training.md."""
 
 import argparse
+import functools
+import itertools
 import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
+
+import jax
 
 from benchmarks import measure, report
 from benchmarks.case import on_gpu
@@ -52,33 +56,45 @@ def table(run: Record) -> list[str]:
     return [conditions, report.markdown(rows)]
 
 
+def run_all(only: str, path: Path | None, traces: Path | None) -> None:
+    """Saves after each variant. The one that can abort the process comes last."""
+    run: Record = {**measure.environment(), "timer": "wall time", "models": {}}
+    inputs = functools.cache(lambda config: (steps.make_state(config), steps.make_batch(config)))
+    trainers = {}
+    for (name, variant), (model, config) in itertools.product(VARIANTS.items(), MODELS.items()):
+        if not re.search(only, f"{model}: {name}"):
+            continue
+        trainer = steps.Trainer(config, variant, *inputs(config))
+        run["models"].setdefault(model, {})[name] = result = trainer.measure()
+        print(f"{model}: {name}: {result}", flush=True)
+        if path:
+            path.write_text(json.dumps(run, indent=1) + "\n")
+        if traces:
+            trainers[traces / re.sub(r"\W+", "-", f"{model} {name}")] = trainer
+    for folder, trainer in trainers.items():  # Afterwards, so that the profiler slows no timing.
+        with jax.profiler.trace(folder):
+            trainer.train(1)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "--only",
         default="",
         metavar="REGEX",
-        help='of "model: layers"; saves nothing without --out',
+        help="run the matching rows, and leave the docs alone",
     )
-    parser.add_argument("--out", type=Path, metavar="FILE", help="save the JSON there instead")
-    parser.add_argument("--profile", action="store_true", help="also save the time by kernel")
-    parser.add_argument("--report", action="store_true", help="only update the docs from the JSON")
+    add("--out", type=Path, metavar="FILE", help="save the JSON there, and leave the docs alone")
+    add("--traces", type=Path, metavar="DIR", help="also save a profile of one step of each row")
+    add("--report", action="store_true", help="time nothing: update the docs from the saved JSON")
     args = parser.parse_args(argv)
+    publish = not (args.out or args.only)
     if not args.report:
         if not on_gpu():
             parser.error("these models need a GPU, and JAX found none")
-        path = args.out or (None if args.only else RESULTS)
-        run: Record = {**measure.environment(), "timer": "wall time", "models": {}}
-        for model, config in MODELS.items():
-            chosen = [name for name in VARIANTS if re.search(args.only, f"{model}: {name}")]
-            inputs = chosen and (steps.make_state(config), steps.make_batch(config))
-            for name in chosen:
-                result = steps.measure(config, VARIANTS[name], *inputs, args.profile)
-                print(model, name, {k: v for k, v in result.items() if k != "kernels"}, flush=True)
-                run["models"].setdefault(model, {})[name] = result
-                if path:
-                    path.write_text(json.dumps(run, indent=1) + "\n")
-    if not (args.out or args.only):
+        run_all(args.only, RESULTS if publish else args.out, args.traces)
+    if publish:
         report.replace_results(PAGE, table(json.loads(RESULTS.read_text())))
 
 

@@ -1,9 +1,9 @@
 """Compiles and times a training step."""
 
-import collections
 import dataclasses
 import statistics
 import time
+import timeit
 from collections.abc import Callable
 from typing import Any
 
@@ -72,38 +72,31 @@ def compile_step(config: Config, variant: Variant) -> jax.stages.Compiled:
     return lowered.compile({"xla_gpu_enable_command_buffer": ""} if no_graphs else None)
 
 
-def measure(config: Config, variant: Variant, state: Any, batch: Any, profile: bool) -> Record:
-    """Step time, memory and compile time, and with `profile` the milliseconds by kernel."""
-    # XLA tunes each matrix product once in a process. This keeps that cost from the first variant.
-    compile_step(dataclasses.replace(config, layers=1), variant)
-    start = time.perf_counter()
-    step = compile_step(config, variant)
-    record: Record = {"compile_seconds": time.perf_counter() - start}
-    memory = step.memory_analysis()
-    record["temporaries"] = memory and memory.temp_size_in_bytes
+class Trainer:
+    """A compiled step with a state of its own."""
 
-    state = jax.tree.map(lambda x: x.copy(), state)
-    losses = []
-
-    def run() -> Array:
-        nonlocal state
-        state, loss = step(state, batch)
-        losses.append(loss)
-        return loss
-
-    def one_round() -> float:
+    def __init__(self, config: Config, variant: Variant, state: Any, batch: Any) -> None:
+        # XLA tunes each matrix product once in a process. This keeps that from the first variant.
+        compile_step(dataclasses.replace(config, layers=1), variant)
         start = time.perf_counter()
-        jax.block_until_ready([run() for _ in range(STEPS)])
-        return 1e3 * (time.perf_counter() - start) / STEPS
+        self._step = compile_step(config, variant)
+        self._compile_seconds = time.perf_counter() - start
+        self._state, self._batch = jax.tree.map(lambda x: x.copy(), state), batch
 
-    one_round()
-    record["ms"] = statistics.median(one_round() for _ in range(ROUNDS))
-    record["first_loss"], record["last_loss"] = float(losses[0]), float(losses[-1])
-    if profile:
-        from jax.experimental.mosaic.gpu import profiler
+    def train(self, count: int) -> float:
+        """Takes some steps, and returns the last loss."""
+        for _ in range(count):
+            self._state, loss = self._step(self._state, self._batch)
+        return float(loss)
 
-        kernels = collections.defaultdict(list)
-        for name, ms in profiler.measure(run, aggregate=False)()[1]:  # type: ignore[misc,union-attr]
-            kernels[name.rstrip("_0123456789")].append(ms)
-        record["kernels"] = {name: (len(times), sum(times)) for name, times in kernels.items()}
-    return record
+    def measure(self) -> Record:
+        first_loss = self.train(1)
+        seconds = timeit.repeat(lambda: self.train(STEPS), repeat=1 + ROUNDS, number=1)
+        memory = self._step.memory_analysis()
+        return {
+            "ms": 1e3 * statistics.median(seconds[1:]) / STEPS,
+            "temporaries": memory and memory.temp_size_in_bytes,
+            "compile_seconds": self._compile_seconds,
+            "first_loss": first_loss,
+            "last_loss": self.train(1),
+        }

@@ -26,7 +26,7 @@ struct Arguments {
   Schedule schedule;
 };
 
-template <int kHead>
+template <int kHead, bool kDropout>
 struct Shared {
   static constexpr int kQueries = queries_per_step(kHead), kKeyStages = 128 / kHead;
   struct Step {
@@ -37,7 +37,7 @@ struct Shared {
   };
   using Keys = Ring<SharedTile<kBlockRows, kHead>, kKeyStages>;
   using Values = Ring<SharedTile<kBlockRows, kHead>, 1>;
-  using Steps = Ring<Step, 2>;
+  using Steps = Ring<Step, 2, kDropout>;
   using Exchange = Ring<SharedTile<kBlockRows, kQueries>, 2>;
 
   SharedTile<kBlockRows, kHead> key[kKeyStages], value[1];
@@ -58,8 +58,9 @@ struct Shared {
 };
 
 template <int kHead, bool kDropout>
-__device__ __forceinline__ void produce(const Arguments& args, Shared<kHead>& shared, int warp) {
-  constexpr int kQueries = Shared<kHead>::kQueries;
+__device__ __forceinline__ void produce(const Arguments& args, Shared<kHead, kDropout>& shared,
+                                        int warp) {
+  constexpr int kQueries = Shared<kHead, kDropout>::kQueries;
   const Problem& p = args.problem;
   const auto steps = shared.steps();
   unsigned step = 0, item = 0;
@@ -98,8 +99,9 @@ __device__ __forceinline__ void produce(const Arguments& args, Shared<kHead>& sh
 }
 
 template <class T, int kHead, bool kDropout>
-__device__ __forceinline__ void consume(const Arguments& args, Shared<kHead>& shared, int warp) {
-  constexpr int kQueries = Shared<kHead>::kQueries;
+__device__ __forceinline__ void consume(const Arguments& args, Shared<kHead, kDropout>& shared,
+                                        int warp) {
+  constexpr int kQueries = Shared<kHead, kDropout>::kQueries;
   const Problem& p = args.problem;
   const auto steps = shared.steps();
   const auto exchange = shared.exchange();
@@ -198,12 +200,12 @@ __device__ __forceinline__ void consume(const Arguments& args, Shared<kHead>& sh
 template <class T, int kHead, bool kDropout>
 __global__ void __launch_bounds__(kThreads, 1)
     backward_kernel(const __grid_constant__ Arguments args) {
-  auto& shared = shared_memory<Shared<kHead>>();
+  auto& shared = shared_memory<Shared<kHead, kDropout>>();
   if (threadIdx.x == 0) {
     shared.key_barriers.init(1);
     shared.value_barriers.init(1);
-    shared.step_barriers.init(1 + kDropout * kProducerWarps);
-    shared.exchange_barriers.init(kConsumerWarps);
+    shared.step_barriers.init(1, kDropout ? kProducerWarps : 0);
+    shared.exchange_barriers.init(0, kConsumerWarps);
     cutlass::arch::fence_view_async_shared();
   }
   __syncthreads();
@@ -234,7 +236,8 @@ void backward(const Problem& p, const Gradients& g, const Device& device) {
   const int blocks = std::min(args.schedule.runs(), device.multiprocessors);
   prepare_gradients(p, g, device, kLog2E);
   with_variant(p, [&]<class T, int kHead, bool kDropout>(Variant<T, kHead, kDropout>) {
-    launch<Shared<kHead>>(backward_kernel<T, kHead, kDropout>, device, blocks, kThreads, args);
+    launch<Shared<kHead, kDropout>>(backward_kernel<T, kHead, kDropout>, device, blocks, kThreads,
+                                    args);
   });
   finish_gradients(p, g, device);
 }

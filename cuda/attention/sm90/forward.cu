@@ -21,26 +21,29 @@ struct Arguments {
   Schedule schedule;
 };
 
-template <int kHead>
+template <int kHead, bool kDropout>
 struct Shared {
   static constexpr int kStages = 256 / kHead, kQueryStages = 128 / kHead;
   using Queries = Ring<SharedTile<kBlockRows, kHead>, kQueryStages>;
-  using Keys = Ring<SharedTile<kKeys, kHead>, kStages>;
+  using Keys = Ring<SharedTile<kKeys, kHead>, kStages, kDropout>;
+  using Values = Ring<SharedTile<kKeys, kHead>, kStages>;
 
   SharedTile<kBlockRows, kHead> query[kQueryStages];
   SharedTile<kKeys, kHead> key[kStages], value[kStages];
   Outbox::Buffer outboxes[kConsumerWarps][2];
   MaskByQuery<kBlockRows, kKeys> masks[kStages];  // each travels with its keys
   Queries::Barriers query_barriers;
-  Keys::Barriers key_barriers, value_barriers;
+  Keys::Barriers key_barriers;
+  Values::Barriers value_barriers;
 
   __device__ Queries queries() { return {query, query_barriers}; }
   __device__ Keys keys() { return {key, key_barriers}; }
-  __device__ Keys values() { return {value, value_barriers}; }
+  __device__ Values values() { return {value, value_barriers}; }
 };
 
 template <int kHead, bool kDropout>
-__device__ __forceinline__ void produce(const Arguments& args, Shared<kHead>& shared, int warp) {
+__device__ __forceinline__ void produce(const Arguments& args, Shared<kHead, kDropout>& shared,
+                                        int warp) {
   const Problem& p = args.problem;
   const auto keys = shared.keys();
   unsigned step = 0, item = 0;
@@ -81,10 +84,12 @@ struct Turns {
 };
 
 template <class T, int kHead, bool kDropout>
-__device__ __forceinline__ void consume(const Arguments& args, Shared<kHead>& shared, int warp) {
+__device__ __forceinline__ void consume(const Arguments& args, Shared<kHead, kDropout>& shared,
+                                        int warp) {
   const Problem& p = args.problem;
   const auto queries = shared.queries();
-  const auto keys = shared.keys(), values = shared.values();
+  const auto keys = shared.keys();
+  const auto values = shared.values();
   constexpr bool kLazy = kHead == 128;  // where rescaling costs more than the branch round it
   const Turns turns(warp / 4);
   Outbox outbox(shared.outboxes[warp]);
@@ -183,10 +188,10 @@ __device__ __forceinline__ void consume(const Arguments& args, Shared<kHead>& sh
 template <class T, int kHead, bool kDropout>
 __global__ void __launch_bounds__(kThreads, 1)
     forward_kernel(const __grid_constant__ Arguments args) {
-  auto& shared = shared_memory<Shared<kHead>>();
+  auto& shared = shared_memory<Shared<kHead, kDropout>>();
   if (threadIdx.x == 0) {
     shared.query_barriers.init(1);
-    shared.key_barriers.init(1 + kDropout * kProducerWarps);
+    shared.key_barriers.init(1, kDropout ? kProducerWarps : 0);
     shared.value_barriers.init(1);
     cutlass::arch::fence_view_async_shared();
   }
@@ -213,7 +218,8 @@ void forward(const Problem& p, const Device& device) {
       Schedule::make(p, p.heads, p.queries, kBlockRows, device.multiprocessors, 0)};
   const int blocks = std::min(args.schedule.runs(), device.multiprocessors);
   with_variant(p, [&]<class T, int kHead, bool kDropout>(Variant<T, kHead, kDropout>) {
-    launch<Shared<kHead>>(forward_kernel<T, kHead, kDropout>, device, blocks, kThreads, args);
+    launch<Shared<kHead, kDropout>>(forward_kernel<T, kHead, kDropout>, device, blocks, kThreads,
+                                    args);
   });
 }
 

@@ -62,16 +62,22 @@ inline CUtensorMap tensor_map(const Problem& p, const void* data, int length, in
 }
 
 // kStages slots that pass from writers to the consumer warps and back. Both sides number their
-// uses of the ring from 0.
-template <class Slot, int kStages>
+// uses of the ring from 0. One lane signals for its warp, unless kEveryLane: compute-sanitizer can
+// follow only that for data that threads both write and read.
+template <class Slot, int kStages, bool kEveryLane = false>
 class Ring {
  public:
   struct Barriers {
     cutlass::arch::ClusterTransactionBarrier full[kStages];
     cutlass::arch::ClusterBarrier empty[kStages];
 
-    __device__ void init(int writers) {
-      for (int i = 0; i < kStages; ++i) full[i].init(writers), empty[i].init(kConsumerWarps);
+    // For each use, so many threads call `expect` and so many warps `publish`.
+    __device__ void init(int loaders, int writing_warps = 0) {
+      constexpr int kLanes = kEveryLane ? 32 : 1;
+      for (int i = 0; i < kStages; ++i) {
+        full[i].init(loaders + writing_warps * kLanes);
+        empty[i].init(kConsumerWarps * kLanes);
+      }
     }
   };
 
@@ -89,7 +95,7 @@ class Ring {
     return (*this)[use];
   }
 
-  // Called by one thread, and counts as a writer. Returns the barrier for the copies to signal.
+  // Called by one thread. Returns the barrier for the copies to signal.
   __device__ uint64_t* expect(unsigned use, int bytes) const {
     barriers_.full[use % kStages].arrive_and_expect_tx(bytes);
     return reinterpret_cast<uint64_t*>(&barriers_.full[use % kStages]);
@@ -102,7 +108,7 @@ class Ring {
  private:
   __device__ static void arrive(cutlass::arch::ClusterBarrier& barrier) {
     __syncwarp();
-    if (lane() == 0) barrier.arrive();
+    if (kEveryLane || lane() == 0) barrier.arrive();
   }
 
   Slot* slots_;
@@ -124,10 +130,9 @@ __device__ __forceinline__ void load_tile(SharedTile<kRows, kColumns>& tile, con
 }
 
 // For a ring of plain tiles: the first warp waits for the slot, and one of its threads fills it.
-template <class Slot, int kStages>
-__device__ __forceinline__ void load_into(const Ring<Slot, kStages>& ring, unsigned use,
-                                          const CUtensorMap& map, Coordinates at) {
-  Slot& tile = ring.wait_empty(use);
+__device__ __forceinline__ void load_into(const auto& ring, unsigned use, const CUtensorMap& map,
+                                          Coordinates at) {
+  auto& tile = ring.wait_empty(use);
   if (cute::elect_one_sync()) load_tile(tile, map, ring.expect(use, sizeof tile), at);
 }
 
