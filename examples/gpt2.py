@@ -123,7 +123,7 @@ class GPT2(nnx.Module):
         return self.ln_f(x, residual)[0]
 
     def logits(self, features: jax.Array) -> jax.Array:
-        # GPT-2's logits lie near -100, where bfloat16 would round them to the nearest half.
+        # GPT-2's logits often lie below -64, where bfloat16 would round them to halves.
         table = self.wte.embedding[...].astype(features.dtype)
         return jnp.einsum("...d,vd->...v", features, table, preferred_element_type=jnp.float32)
 

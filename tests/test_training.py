@@ -117,11 +117,12 @@ def test_mixed_precision_has_the_masks_and_float32_gradients_of_full_precision()
     expected = jitted_gradients(make_block())
     actual = jitted_gradients(make_block(dtype=jnp.bfloat16))
     assert {leaf.dtype.name for leaf in jax.tree.leaves(actual)} == {"float32"}
-    assert_close(actual, expected, atol=2e-3)
+    # Rounding moves a gradient by up to 0.002 here, and other masks by 0.07.
+    assert_close(actual, expected, atol=1e-2)
     other_masks = make_block()
     jitted_gradients(other_masks)
     with pytest.raises(AssertionError):
-        assert_close(jitted_gradients(other_masks), expected, atol=2e-3)
+        assert_close(jitted_gradients(other_masks), expected, atol=1e-2)
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
