@@ -117,7 +117,7 @@ class Kernel:
         self, platform: str, ctx: mlir.LoweringRuleContext, *values: Any, plan: Plan, devices: Any
     ) -> Any:
         def first_that_applies(*arrays: jax.Array) -> Sequence[jax.Array]:
-            empty = any(0 in x.shape for x in (*arrays, *plan.results))
+            empty = any(0 in x.shape for x in arrays) or any(0 in r.shape for r in plan.results)
             for backend in candidates(plan.backend, platform):
                 if backend == "xla" or empty:
                     break
