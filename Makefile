@@ -18,7 +18,7 @@ INSTALLED := $(VENV)/installed-cpu
 INSTALL := JAXOPS_NO_CUDA=1 $(PIP_INSTALL) --editable '.[test]'
 endif
 
-.PHONY: train test lint setup
+.PHONY: train test sanitize lint setup
 
 train: setup
 	$(BIN)/python examples/train_lm.py $(ARGS)
@@ -26,6 +26,14 @@ train: setup
 # The workers share one GPU, so none of them may reserve most of its memory.
 test: setup
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+# With XLA's own allocator, a read past the end of a buffer would land in its pool unseen.
+sanitize: setup
+	for tool in memcheck racecheck; do \
+	  XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool $$tool --error-exitcode 1 \
+	    --target-processes application-only --kernel-name kns=jaxops --report-api-errors no \
+	    $(BIN)/python -m pytest -k cuda -m 'not xdist_group' $(ARGS) || exit; \
+	done
 
 lint: setup $(VENV)/installed-lint
 	$(BIN)/ruff check

@@ -117,6 +117,7 @@ def test_random_problems_on_cuda(seed):
 
 
 @pytest.mark.gpu
+@pytest.mark.xdist_group("huge")
 def test_more_than_2_to_the_32_logits_on_cuda():
     @jax.jit
     def last_rows(*rows):

@@ -136,6 +136,7 @@ def test_random_problems_on_cuda(seed):
 
 
 @pytest.mark.gpu
+@pytest.mark.xdist_group("huge")
 def test_more_than_2_to_the_32_elements_on_cuda():
     rows, row = 2**20 + 1, normal(0, 4096, BF16)
 

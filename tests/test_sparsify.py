@@ -218,6 +218,7 @@ def test_long_segments_and_many_blocks(kind):
 
 
 @pytest.mark.gpu
+@pytest.mark.xdist_group("huge")
 def test_the_largest_array():
     size, positions = 2**31 - 1, [0, 2**30, 2**31 - 2]
     x = jax.jit(lambda: jnp.ones(size, jnp.bfloat16).at[np.int32(positions)].set(-2))()

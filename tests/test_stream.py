@@ -97,7 +97,8 @@ def test_shards_beyond_32_bits(backend, shape, counts, index):
     assert_equal(jax.jit(jax.vmap(mask))(np.int32([index]))[0], reference.keeps(3, positions, 0.5))
 
 
-@pytest.mark.gpu  # for its 16 GiB
+@pytest.mark.gpu
+@pytest.mark.xdist_group("huge")
 def test_tail_after_2_to_the_32(backend):
     @jax.jit
     def ends(key, one):
