@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import custom_partitioning as cp
+from jax.extend.backend import backends
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -157,7 +158,8 @@ def device_request() -> Any:
     custom_partitioning needs them, and jit passes them only if it finds that primitive in the
     program. It searches parameters too.
     """
-    return _partitioned_identity if jax.device_count() > 1 else None
+    several = any(client.device_count() > 1 for client in backends().values())
+    return _partitioned_identity if several else None
 
 
 def _trace_partitioned_identity() -> Any:
