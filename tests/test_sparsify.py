@@ -186,17 +186,7 @@ def test_lowering():
     [
         (sparsify.top_k, (9,), 2),
         (sparsify.threshold, (1, 9), 1),
-        pytest.param(
-            sparsify.zero_below,
-            (1,),
-            1,
-            marks=pytest.mark.xfail(
-                jax.__version_info__ < (0, 11),
-                reason="the elementwise launcher calls plgpu.load as JAX 0.11 spells it",
-                raises=TypeError,
-                strict=False,
-            ),
-        ),
+        (sparsify.zero_below, (1,), 1),
     ],
 )
 def test_pallas_lowers_for_a_gpu(op, args, kernels):
