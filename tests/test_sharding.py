@@ -90,10 +90,12 @@ def test_a_bias_sharded_like_a_parameter_does_not_move_the_activations(mesh):
 
 
 @both_meshes
-def test_eager_with_a_replicated_bias(mesh):
+@pytest.mark.parametrize("backend", ["pallas", "xla"])
+def test_eager_with_a_replicated_bias(mesh, backend):
+    args = put(mesh, specs=(SPECS[0], P(), P("b")))
+    assert_equal(with_gradients(op(backend))(*args), expected(*ARGS))
     with jax.set_mesh(mesh):
-        args = put(mesh, specs=(SPECS[0], P(), P("b")))
-        assert_equal(with_gradients(op("pallas"))(*args), expected(*ARGS))
+        assert_equal(with_gradients(op(backend))(*args), expected(*ARGS))
 
 
 @cpu_backends

@@ -108,11 +108,6 @@ class Kernel:
         results = jax.vmap(item)(*(x.reshape(-1, *x.shape[rank:]) for x in full))
         return [x.reshape(r.shape) for x, r in zip(results, plan.results, strict=True)]
 
-    def _define(self, platform: str | None, plan: Plan, *arrays: jax.Array) -> Sequence[jax.Array]:
-        """Runs `xla`. Over Auto axes the compiler partitions its plain ops."""
-        run = functools.partial(self._run, "xla", platform)
-        return partition.over_explicit_axes(run, plan, *arrays)
-
     def _lower(
         self, platform: str, ctx: mlir.LoweringRuleContext, *values: Any, plan: Plan, devices: Any
     ) -> Any:
@@ -130,7 +125,9 @@ class Kernel:
                             f"backend={backend!r} cannot run {self._primitive.name}: {error} "
                             "With backend=None another backend takes over."
                         ) from None
-            return self._define(platform, plan, *arrays)
+            # Over Auto axes, the compiler partitions the definition's plain ops.
+            run = functools.partial(self._run, "xla", platform)
+            return partition.over_explicit_axes(run, plan, *arrays)
 
         return mlir.lower_fun(first_that_applies)(partition.lowering_context(ctx), *values)
 
@@ -152,7 +149,7 @@ class Kernel:
         def definition(*changed: jax.Array) -> Sequence[jax.Array]:
             replaced = dict(zip(moving, changed, strict=True))
             arrays = (replaced.get(i, x) for i, x in enumerate(primals))
-            return self._define(None, plan, *arrays)
+            return partition.as_auto(functools.partial(self._run, "xla", None), plan, *arrays)
 
         _, out = jax.jvp(definition, [primals[i] for i in moving], [tangents[i] for i in moving])
         return self._bind(plan, None, *primals), [

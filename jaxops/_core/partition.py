@@ -7,7 +7,6 @@ Inside the caller's own shard_map or pmap, `shard_spec` names the axes.
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, cast
@@ -86,23 +85,29 @@ def result_types(plan: Plan, *avals: Any) -> list[Any]:
     ]
 
 
-def over_explicit_axes(
-    run: Run, plan: Plan, *arrays: jax.Array, every_axis: bool = False
-) -> Sequence[jax.Array]:
-    """Calls `run` on each shard of aligned arrays. Plain ops can leave unused axes to JAX."""
+def over_explicit_axes(run: Run, plan: Plan, *arrays: jax.Array) -> Sequence[jax.Array]:
+    """While lowering: calls `run` on each shard of aligned arrays."""
     mesh, axes = jax.typeof(arrays[0]).sharding.mesh, dict(plan.explicit)
-    names = set(mesh.explicit_axes if every_axis else itertools.chain(*axes.values()))
-    if not names:
+    if not mesh.explicit_axes:
         return run(plan, *arrays)
-    results = jax.shard_map(
+    return jax.shard_map(
         functools.partial(_on_shard, run, plan, axes),
         mesh=mesh,
         in_specs=tuple(_spec(dims, axes) for dims in plan.operands),
         out_specs=[_spec(result.dims, axes) for result in plan.results],
-        axis_names=names,
+        axis_names=set(mesh.explicit_axes),
         check_vma=False,
     )(*arrays)
-    return [_vary(result, _varying(arrays[0])) for result in results]
+
+
+def as_auto(run: Run, plan: Plan, *arrays: jax.Array) -> Sequence[jax.Array]:
+    """Calls plain ops on whole aligned arrays, and leaves their Explicit axes to the compiler."""
+    if not plan.explicit:
+        return run(plan, *arrays)
+    shardings = [aval.sharding for aval in result_types(plan, *map(jax.typeof, arrays))]
+    axes = shardings[0].mesh.explicit_axes
+    whole = functools.partial(run, plan)
+    return jax.sharding.auto_axes(whole, axes=axes, out_sharding=shardings)(*arrays)
 
 
 def over_all_axes(
@@ -117,7 +122,7 @@ def over_all_axes(
                 "kernels cannot be partitioned over a mesh of which only some axes are Auto. "
                 "Make the axes all Auto or all Explicit, or shard_map over all of them."
             )
-        return over_explicit_axes(run, plan, *arrays, every_axis=True)
+        return over_explicit_axes(run, plan, *arrays)
     if getattr(context, "num_devices", 1) == 1:
         return run(plan, *arrays)
 
