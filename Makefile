@@ -23,9 +23,11 @@ endif
 train: setup
 	$(BIN)/python examples/train_lm.py $(ARGS)
 
-# The workers share one GPU, so none of them may reserve most of its memory.
+# The workers share one GPU, so none of them may reserve most of its memory, and the tests of huge
+# arrays all go to one of them.
 test: setup
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest \
+	  -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
 
 # With XLA's own allocator, a read past the end of a buffer would land in its pool unseen.
 sanitize: setup

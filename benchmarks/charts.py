@@ -44,6 +44,8 @@ def draw(run: Record, folder: Path, stem: str) -> dict[str, Path]:
             figure = Figure(figsize=(9, 3.2 * rows))
             for index, (title, cases) in enumerate(sweeps.items(), start=1):
                 _lines(figure.add_subplot(rows, columns, index, title=title), run, cases)
+            entries = figure.axes[0].get_legend_handles_labels()
+            figure.legend(*entries, loc="outside lower center", ncols=len(entries[0]))
             figures["Speed against size"] = figure, folder / f"{stem}-sweep.svg"
         for figure, path in figures.values():
             figure.suptitle(run["device"])
@@ -103,4 +105,3 @@ def _lines(axes: Axes, run: Record, cases: list[Record]) -> None:
         axes.set(ylabel="TFLOP/s", ylim=(0, None))
     else:
         axes.set(ylabel="ms (lower is faster)", yscale="log")
-    axes.legend()

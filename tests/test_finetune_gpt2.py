@@ -2,7 +2,8 @@
 
 import json
 
-import huggingface_hub
+import huggingface_hub.constants
+import huggingface_hub.errors
 import jax
 import jax.numpy as jnp
 import numpy as np

@@ -62,8 +62,8 @@ inline CUtensorMap tensor_map(const Problem& p, const void* data, int length, in
 }
 
 // kStages slots that pass from writers to the consumer warps and back. Both sides number their
-// uses of the ring from 0. One lane signals for its warp, unless kEveryLane: compute-sanitizer can
-// follow only that for data that threads both write and read.
+// uses of the ring from 0. One lane signals for its warp, unless kEveryLane: racecheck does not
+// follow such a signal, and reports races on data that threads both write and read.
 template <class Slot, int kStages, bool kEveryLane = false>
 class Ring {
  public:
