@@ -1,0 +1,180 @@
+"""Small cases of every CUDA kernel, in each of its regimes. `make sanitize` runs this file.
+
+The references are computed on the CPU, where a sanitizer doesn't slow them.
+"""
+
+import functools
+import inspect
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxops
+from jaxops import sparsify
+from jaxops._ops.math.table import TABLE
+from tests import attention_cases
+from tests.attention_cases import KEY
+from tests.helpers import custom_calls, f64, normal
+
+BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
+
+
+def both_passes(function, *args):
+    output, pullback = jax.vjp(function, *args)
+    return output, pullback(jax.tree.map(jnp.ones_like, output))
+
+
+def positive(x):
+    """The barrier keeps XLA from skipping the rounding, which it can't do before a kernel."""
+    return jax.lax.optimization_barrier(jnp.abs(x) / 8 + 0.125)
+
+
+def elementwise(x, backend):
+    bias, on = x[0].astype(F32), dict(backend=backend)
+    mask = jaxops.dropout_mask(KEY, x.shape, 0.3, **on)
+    return [
+        both_passes(lambda x: jaxops.dropout(KEY, x, 0.3, broadcast_dims=(0,), **on), x),
+        both_passes(lambda *args: jaxops.bias_dropout_add(KEY, *args, 0.3, **on), x, bias, x),
+        both_passes(lambda *args: jaxops.bias_activation(*args, "silu", **on), x, bias),
+        both_passes(lambda *args: jaxops.bias_activation_dropout(KEY, *args, 0.3, **on), x, bias),
+        jaxops.apply_dropout_mask(x, mask, 0.3, **on),
+        jaxops.bernoulli(KEY, 0.3, x.shape, **on),
+        jaxops.bernoulli(KEY, jnp.abs(x), dtype=x.dtype, **on),
+        sparsify.zero_below(x, 0.5, **on),
+        jaxops.math.as_strided(x, x.shape[::-1], (1, x.shape[1]), **on),
+    ]
+
+
+def maths(x, backend):
+    x = positive(x)
+    operands = dict(x=x, y=x[::-1], dy=x, low=0.2, high=0.3, dtype=F32)
+
+    def apply(name):
+        function = getattr(jaxops.math, name)
+        names = inspect.signature(function).parameters.keys() & operands.keys()
+        return function(**{name: operands[name] for name in names}, backend=backend)
+
+    return [apply(name) for name in TABLE]
+
+
+def norms(x, backend):
+    vector = x[0].astype(F32)
+
+    def layer_norm(x, bias, residual, scale):
+        args = KEY, x, bias, residual, scale, bias, 0.3
+        normed, total = jaxops.dropout_add_layer_norm(*args, backend=backend)
+        return normed * x, total
+
+    def rms_norm(x):
+        return jaxops.dropout_add_rms_norm(None, x, None, None, None, 0, backend=backend)[0]
+
+    return [both_passes(layer_norm, x, vector, x.astype(F32), vector), both_passes(rms_norm, x)]
+
+
+def rows(x, backend):
+    labels, on = np.arange(len(x)) * 5 % x.shape[1], dict(backend=backend)
+    probs = positive(x)
+    return [
+        both_passes(lambda x: jaxops.softmax_cross_entropy(x, labels, z_loss=0.1, **on), x),
+        both_passes(lambda x: jaxops.cross_entropy(x, probs[::-1], **on), probs),
+        jaxops.math.row_max(x, **on),
+    ]
+
+
+def selections(x, backend):
+    def reduce(x):
+        largest = sparsify.top_k(x, x.size // 50, backend=backend)
+        return largest, sparsify.all_reduce(largest, x.shape, "rows", backend=backend)
+
+    return [
+        jax.vmap(reduce, axis_name="rows")(x),
+        sparsify.top_k(jnp.sign(x), 99, backend=backend),  # Ties overflow every shortlist.
+        sparsify.threshold(x, 2.0, x.size // 10, backend=backend),
+    ]
+
+
+def stored_attention(x, backend):
+    options = dict(start=(1, 2, 3, 5), backend=backend)
+    return [
+        jaxops.attention_dropout_mask(KEY, x.shape, 0.3, **options),
+        jaxops.attention_dropout(KEY, x, 0.3, **options),
+        jaxops.attention_dropout(KEY, x, 0.3, transposed=True, encode_in_sign_bit=True, **options),
+    ]
+
+
+# Whole packs take other kernels than odd widths, and the width sets the size of a row's team.
+CASES = [
+    (elementwise, (70, 512), BF16),
+    (elementwise, (37, 333), F32),
+    (elementwise, (2048, 1024), F16),
+    (maths, (9, 333), BF16),
+    (norms, (70, 64), F16),
+    (norms, (37, 768), BF16),
+    (norms, (21, 1003), F32),
+    (norms, (9, 20000), BF16),
+    (norms, (3, 33001), F16),
+    (rows, (70, 24), F16),
+    (rows, (9, 1003), F32),
+    (rows, (3, 50257), BF16),
+    (selections, (3, 1003), F16),
+    (selections, (2, 70001), F32),
+    (stored_attention, (2, 2, 70, 96), BF16),
+    (stored_attention, (1, 3, 37, 45), F32),
+]
+
+# Shapes are (batch, queries, keys, heads, key heads, head size).
+ATTENTION = {
+    "ragged": ((1, 200, 517, 2, 1, 64), {}),
+    "causal": ((1, 400, 400, 2, 2, 128), dict(is_causal=True)),
+    "rate-0": ((2, 300, 390, 1, 1, 64), dict(dropout_rate=0.0, key_value_seq_lengths=[0, 333])),
+    "segments": ((1, 300, 300, 2, 2, 80), dict(segments=3, reproducible=True)),
+    "more-tiles-than-blocks": ((35, 40, 50, 4, 4, 64), {}),
+    "arrays": ((1, 140, 150, 2, 1, 256), dict(bias=(140, 150), mask=(150,))),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("function", "shape", "dtype"),
+    CASES,
+    ids=[f"{function.__name__}-{'x'.join(map(str, shape))}" for function, shape, _ in CASES],
+)
+def test_matches_the_definition(function, shape, dtype):
+    x = normal(0, shape, dtype)
+    actual = jax.jit(functools.partial(function, backend="cuda"))(x)
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.jit(functools.partial(function, backend="xla"))(x)
+    tolerance = max(4 * float(jnp.finfo(dtype).eps), 1e-5)
+    for found, wanted in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
+        exact = not jnp.issubdtype(wanted.dtype, jnp.floating)
+        error = 0 if exact else tolerance * max(np.abs(np.nan_to_num(f64(wanted))).max(), 1)
+        np.testing.assert_allclose(f64(found), f64(wanted), rtol=0, atol=error)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernels", ["", "sm80", "sm86"], ids=lambda name: name or "default")
+@pytest.mark.parametrize(("shape", "options"), ATTENTION.values(), ids=ATTENTION)
+def test_attention(shape, options, kernels, monkeypatch):
+    monkeypatch.setenv("JAXOPS_ATTENTION_KERNELS", kernels)
+    attention_cases.check(shape, BF16, "cuda", **options)
+
+
+def test_the_cases_reach_every_handler():
+    sources = "".join(path.read_text() for path in Path(__file__).parents[1].glob("cuda/**/*.cu"))
+    handlers = re.findall(r"^JAXOPS_REGISTER\((\w+)\)", sources, re.MULTILINE)
+    handlers += [f"math_{name}" for name in re.findall(r"^OP\((\w+),", sources, re.MULTILINE)]
+
+    shape, options = ATTENTION["ragged"]
+    arrays, options = attention_cases.problem(shape, BF16, **options)
+    calls = [(functools.partial(attention_cases.passes, **options), arrays)]
+    calls += {case[0]: (case[0], [normal(0, *case[1:])]) for case in reversed(CASES)}.values()
+    reached = {
+        target.removeprefix("jaxops_")
+        for function, args in calls
+        for target in custom_calls(functools.partial(function, backend="cuda"), "cuda", *args)
+    }
+    assert reached == set(handlers)
