@@ -287,7 +287,7 @@ def test_temporaries_on_cuda(overwrite):
         (dict(labels=np.ones((2, 1), int)), ValueError, r"shape \(2,\) for classes or \(2, 3\)"),
         (dict(labels=np.ones(2)), TypeError, "must be integers, got float32"),
         (dict(label_smoothing=1.5), ValueError, r"lie in \[0, 1\], got 1.5"),
-        (dict(label_smoothing=np.ones(2)), TypeError, "must be a scalar"),
+        (dict(label_smoothing=np.ones(2)), ValueError, "must be a scalar"),
         (dict(z_loss=np.nan), ValueError, "z_loss must be finite and at least 0"),
         (dict(ignore_index=0.5), TypeError, "ignore_index must be an integer"),
     ],

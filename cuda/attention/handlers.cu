@@ -82,13 +82,6 @@ Problem read_problem(Call& call) {
   return p;
 }
 
-int device_attribute(cudaDeviceAttr attribute) {
-  int ordinal = 0, value = 0;
-  check(cudaGetDevice(&ordinal));
-  check(cudaDeviceGetAttribute(&value, attribute, ordinal));
-  return value;
-}
-
 // The attribute `kernels` is 0, or 80 or 86 to behave as that architecture would.
 Device read_device(const Call& call) {
   const int shared = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);

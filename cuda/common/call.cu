@@ -113,6 +113,13 @@ void check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
 }
 
+int device_attribute(cudaDeviceAttr attribute) {
+  int device = 0, value = 0;
+  check(cudaGetDevice(&device));
+  check(cudaDeviceGetAttribute(&value, attribute, device));
+  return value;
+}
+
 int64_t Buffer::dim(int index) const {
   const int rank = shape.size();
   if (index < -rank || index >= rank) fail(std::string(name) + " has too few dimensions");

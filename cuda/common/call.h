@@ -35,6 +35,9 @@ inline void require(bool condition, const char* rule) {
   if (!condition) fail(rule);
 }
 
+// Of the GPU that the call runs on.
+int device_attribute(cudaDeviceAttr attribute);
+
 // An operand or result: `batch` dense items, one for each index that vmap maps over.
 struct Buffer {
   const char* name;

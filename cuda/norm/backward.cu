@@ -217,13 +217,6 @@ __global__ void __launch_bounds__(kWarp* kWarp)
   gradients.of[blockIdx.y][item * width + column] = sum;
 }
 
-int device_attribute(cudaDeviceAttr attribute) {
-  int device, value;
-  check(cudaGetDevice(&device));
-  check(cudaDeviceGetAttribute(&value, attribute, device));
-  return value;
-}
-
 // Launches one wave of blocks for each item, and returns the number of groups.
 template <bool kRegular, class T, class Sum>
 int launch(const Call& call, const Backward<T, Sum>& op, int64_t batch, int64_t max_groups) {

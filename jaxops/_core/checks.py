@@ -106,21 +106,26 @@ def shape(value: int | Sequence[int]) -> tuple[int, ...]:
     return sizes
 
 
+def scalar(name: str, value: Any) -> float | None:
+    """The value of a scalar, or None if it is traced."""
+    if not isinstance(value, jax.Array | np.ndarray | np.number | int | float):
+        raise TypeError(f"{name} must be a number, got {value!r}. Pass a float.")
+    if np.ndim(value) != 0:
+        raise ValueError(
+            f"{name} must be a scalar, got shape {np.shape(value)}. Use jax.vmap for several."
+        )
+    return None if isinstance(value, jax.core.Tracer) else float(value)
+
+
 def rate(value: ArrayLike, name: str = "rate", like: Any = np.float32) -> jax.Array | None:
     """A drop probability as a scalar in the compute dtype of `like`, or None for a static 0.
 
     A traced rate is left for the kernel to clamp, and gets no gradient.
     """
-    if not isinstance(value, jax.Array | np.ndarray | np.number | int | float):
-        raise TypeError(f"{name} must be a number, got {value!r}. Pass a float such as 0.1.")
-    if np.ndim(value) != 0:
-        raise ValueError(
-            f"{name} must be a scalar, got shape {np.shape(value)}. Use jax.vmap for several rates."
-        )
     dtype = compute_dtype(like)
-    if isinstance(value, jax.core.Tracer):
+    if (number := scalar(name, value)) is None:
         return lax.stop_gradient(jnp.asarray(value, dtype))
-    if not 0 <= (number := float(value)) <= 1:  # type: ignore[arg-type]
+    if not 0 <= number <= 1:
         raise ValueError(
             f"{name} must lie in [0, 1], got {number}. It is the share of elements to drop."
         )

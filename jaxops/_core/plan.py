@@ -32,6 +32,10 @@ class Options:
     # Of the first result.
     out_sharding: Placement | None = dataclasses.field(metadata=dict(static=True))
 
+    def preferring_xla(self) -> "Options":
+        """For work on which XLA is as fast as a kernel, and can fuse with its neighbours."""
+        return dataclasses.replace(self, backend=self.backend or "xla")
+
 
 @dataclasses.dataclass(frozen=True)
 class Split:
@@ -52,6 +56,11 @@ class Result:
     dtype: Any
     dims: Dims
     combine: Callable[[jax.Array, tuple[Hashable, ...]], jax.Array] = lax.psum
+
+
+def agreed(value: jax.Array, axes: tuple[Hashable, ...]) -> jax.Array:
+    """The `combine` of a result on which the shards have already agreed."""
+    return value
 
 
 @dataclasses.dataclass(frozen=True)

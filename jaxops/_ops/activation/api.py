@@ -67,7 +67,7 @@ def bias_activation_dropout(
     if not deterministic and checked_rate is not None:
         drop = Drop(make_stream(key, offset), checked_rate)
     elif activation == "identity":
-        options = _preferring_xla(options)  # whose backward pass has no dx to write
+        options = options.preferring_xla()  # whose backward pass has no dx to write
 
     def apply(options: Options, x: jax.Array, bias: jax.Array | None) -> jax.Array:
         operands = dict(drop=drop, x=jnp.atleast_1d(x), bias=bias)
@@ -121,10 +121,6 @@ def _widened(bias: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return jnp.broadcast_to(bias.astype(checks.compute_dtype(bias.dtype)), shape)
 
 
-def _preferring_xla(options: Options) -> Options:
-    return dataclasses.replace(options, backend=options.backend or "xla")
-
-
 _FORWARD = Kernel("bias_activation", xla=xla.forward, pallas=pallas.forward, cuda=cuda.forward)
 _BACKWARD = Kernel(
     "bias_activation_backward", xla=xla.backward, pallas=pallas.backward, cuda=cuda.backward
@@ -151,7 +147,7 @@ def _primal(options: Options, **arguments: Any) -> tuple[jax.Array, Any]:
         return _forward(options, **arguments)
     # Nothing needs x afterwards. A kernel that overwrites it makes XLA copy an x that was not
     # donated. XLA's own code adapts to either case, at memory speed.
-    return _forward(_preferring_xla(options), in_place=True, **arguments)
+    return _forward(options.preferring_xla(), in_place=True, **arguments)
 
 
 def _backward(

@@ -135,14 +135,10 @@ def scale(value: Any, query: jax.Array) -> tuple[jax.Array, float]:
     """The query and a static scale. A traced scale is folded into the query."""
     if value is None:
         return query, 1 / math.sqrt(query.shape[-1] or 1)
-    if jnp.ndim(value) != 0:
-        raise ValueError(
-            f"scale must be a scalar, got shape {jnp.shape(value)}. Multiply query by it instead."
-        )
-    if isinstance(value, jax.core.Tracer):
+    if (number := checks.scalar("scale", value)) is None:
         dtype = checks.compute_dtype(query.dtype)
         return (query.astype(dtype) * jnp.asarray(value, dtype)).astype(query.dtype), 1.0
-    if not math.isfinite(number := float(value)):
+    if not math.isfinite(number):
         raise ValueError(f"scale must be finite, got {number}. None gives 1 / sqrt(head size).")
     return query, number
 

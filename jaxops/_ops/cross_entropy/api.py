@@ -111,14 +111,11 @@ def _index(value: Any) -> int | None:
 
 def _coefficient(name: str, value: Any, limit: float, like: Any) -> jax.Array | None:
     """A scalar, or None for a static 0."""
-    if not isinstance(value, jax.Array | np.ndarray | np.number | int | float) or np.ndim(value):
-        raise TypeError(f"{name} must be a scalar, got {value!r}. Pass a float.")
-    if not isinstance(value, jax.core.Tracer):
-        if not 0 <= value <= limit or value == math.inf:
-            rule = f"lie in [0, {limit}]" if limit < math.inf else "be finite and at least 0"
-            raise ValueError(f"{name} must {rule}, got {value}. Pass 0 to turn it off.")
-        if value == 0:
-            return None
+    if (number := checks.scalar(name, value)) == 0:
+        return None
+    if number is not None and not (0 <= number <= limit and math.isfinite(number)):
+        rule = f"lie in [0, {limit}]" if limit < math.inf else "be finite and at least 0"
+        raise ValueError(f"{name} must {rule}, got {value}. Pass 0 to turn it off.")
     return jnp.asarray(value, checks.compute_dtype(like))
 
 

@@ -1,6 +1,5 @@
 """The public functions of `jaxops.math`, or the makers of those that differ only in name."""
 
-import dataclasses
 import operator
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -13,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core import checks
 from jaxops._core.backend import Backend
-from jaxops._core.plan import Options, Result
+from jaxops._core.plan import Result
 from jaxops._ops.math import strided
 from jaxops._ops.math.elementwise import evaluate, floats
 
@@ -111,7 +110,7 @@ def full(
     if dtype is None:
         dtype = np.int32 if isinstance(value, int) else jnp.result_type(value)
     shape, value = checks.shape(shape), jnp.asarray(value, _dtype("dtype", dtype))
-    options = _options(backend, len(shape), out_sharding)
+    options = checks.options(backend, None, len(shape), out_sharding).preferring_xla()
     results = [Result(shape, value.dtype, tuple(range(len(shape))))]
     return strided.KERNEL(options, dict(x=value), results, strides=(0,) * len(shape))[0]
 
@@ -148,12 +147,8 @@ def as_strided(
             f"strides {strides}. Strides count elements, not bytes, and cannot be negative."
         )
     results = [Result(shape, x.dtype, (None,) * len(shape))]
-    return strided.KERNEL(_options(backend), dict(x=x), results, strides=strides)[0]
-
-
-def _options(backend: Backend | None, rank: int = 0, out_sharding: Any = None) -> Options:
-    options = checks.options(backend, None, rank, out_sharding)
-    return dataclasses.replace(options, backend=options.backend or "xla")
+    options = checks.options(backend).preferring_xla()
+    return strided.KERNEL(options, dict(x=x), results, strides=strides)[0]
 
 
 def _dtype(name: str, dtype: DTypeLike, *others: np.dtype[Any]) -> np.dtype[Any]:

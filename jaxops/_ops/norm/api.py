@@ -14,7 +14,7 @@ from jaxops._core import checks
 from jaxops._core.backend import Backend
 from jaxops._core.kernel import Kernel
 from jaxops._core.op import Op
-from jaxops._core.plan import Options, Result, Split
+from jaxops._core.plan import Options, Result, Split, agreed
 from jaxops._core.stream import make_stream
 from jaxops._ops.norm import cuda, pallas, xla
 
@@ -54,10 +54,8 @@ def dropout_add_layer_norm(
       backend: "cuda", "pallas" or "xla". None takes the fastest that can run.
     """
     vectors = dict(bias=bias, scale=scale, shift=shift)
-    options, operands = _checked(x, residual, vectors, shard_spec, backend)
-    dtype = operands["x"].dtype
-    operands |= _dropout(key, rate, offset, deterministic, dtype)
-    return _norm(options, operands, centred=True, epsilon=_epsilon(epsilon), dtype=dtype)
+    common = epsilon, deterministic, offset, shard_spec, backend
+    return _apply(key, x, residual, vectors, rate, *common, centred=True)
 
 
 def dropout_add_rms_norm(
@@ -76,19 +74,24 @@ def dropout_add_rms_norm(
 ) -> tuple[jax.Array, jax.Array]:
     """As `dropout_add_layer_norm`, with `normed = sum / sqrt(mean(sum**2) + epsilon) * scale`."""
     vectors = dict(bias=bias, scale=scale, shift=None)
-    options, operands = _checked(x, residual, vectors, shard_spec, backend)
-    dtype = operands["x"].dtype
-    operands |= _dropout(key, rate, offset, deterministic, dtype)
-    return _norm(options, operands, centred=False, epsilon=_epsilon(epsilon), dtype=dtype)
+    common = epsilon, deterministic, offset, shard_spec, backend
+    return _apply(key, x, residual, vectors, rate, *common, centred=False)
 
 
-def _checked(
+def _apply(
+    key: jax.Array | None,
     x: ArrayLike,
     residual: ArrayLike | None,
     vectors: dict[str, ArrayLike | None],
+    rate: ArrayLike,
+    epsilon: float,
+    deterministic: bool,
+    offset: ArrayLike,
     shard_spec: PartitionSpec | None,
     backend: Backend | None,
-) -> tuple[Options, dict[str, Any]]:
+    *,
+    centred: bool,
+) -> tuple[jax.Array, jax.Array]:
     x = checks.floating("x", x)
     if x.ndim == 0:
         raise ValueError("x must have a dimension to normalise, got a scalar. Pass a vector.")
@@ -98,17 +101,12 @@ def _checked(
             f"shard_spec must leave the last dimension whole, got {shard_spec}. "
             "Gather that dimension, or call the norm outside shard_map."
         )
-    operands = {name: checks.optional(name, v, x.shape[-1:]) for name, v in vectors.items()}
-    return options, operands | dict(x=x, residual=checks.optional("residual", residual, x.shape))
-
-
-def _dropout(
-    key: jax.Array | None, rate: ArrayLike, offset: ArrayLike, deterministic: bool, dtype: Any
-) -> dict[str, Any]:
-    checked_rate = checks.rate(rate, like=dtype)
-    if deterministic or checked_rate is None:
-        return dict(stream=None, rate=None)
-    return dict(stream=make_stream(key, offset), rate=checked_rate)
+    operands: dict[str, Any] = dict(x=x, stream=None, rate=None)
+    operands |= {name: checks.optional(name, v, x.shape[-1:]) for name, v in vectors.items()}
+    operands["residual"] = checks.optional("residual", residual, x.shape)
+    if (checked_rate := checks.rate(rate, like=x.dtype)) is not None and not deterministic:
+        operands |= dict(stream=make_stream(key, offset), rate=checked_rate)
+    return _norm(options, operands, centred=centred, epsilon=_epsilon(epsilon), dtype=x.dtype)
 
 
 def _epsilon(value: Any) -> float:
@@ -127,11 +125,6 @@ _BACKWARD = Kernel(
 )
 
 
-def _agreed(value: jax.Array, axes: Any) -> jax.Array:
-    """The shards of a split row already have the same statistics."""
-    return value
-
-
 # The parameters reach every shard whole, so that only the activations decide how work is split.
 def _forward(
     options: Options,
@@ -145,7 +138,7 @@ def _forward(
 ) -> tuple[tuple[jax.Array, jax.Array], Any]:
     dims = tuple(range(x.ndim))
     sum_dtype = dtype if residual is None else jnp.promote_types(dtype, residual.dtype)
-    statistic = Result((*x.shape[:-1], 1), checks.compute_dtype(sum_dtype), dims, _agreed)
+    statistic = Result((*x.shape[:-1], 1), checks.compute_dtype(sum_dtype), dims, agreed)
     results = [Result(x.shape, dtype, dims), statistic, statistic]
     if any(term is not None for term in (residual, whole["bias"], whole["rate"])):
         results.append(Result(x.shape, sum_dtype, dims))

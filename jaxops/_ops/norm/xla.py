@@ -1,19 +1,18 @@
 """The norms in plain jnp: the definition that the kernels follow."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import lax
 
 from jaxops._core.dropout import Rule
+from jaxops._core.kernel import Implementation
 from jaxops._core.plan import Shard
 from jaxops._core.positions import Positions
 from jaxops._core.stream import Stream
 from jaxops._ops.norm import rows
-
-Implementation = Callable[..., list[jax.Array]]
 
 
 def forward(
@@ -61,7 +60,7 @@ def for_split_rows(definition: Implementation) -> Callable[[Implementation], Imp
 
     def decorate(kernel: Implementation) -> Implementation:
         @functools.wraps(kernel)
-        def choose(shard: Shard, **arguments: Any) -> list[jax.Array]:
+        def choose(shard: Shard, **arguments: Any) -> Sequence[jax.Array]:
             return (definition if shard.counts[-1] > 1 else kernel)(shard, **arguments)
 
         return choose

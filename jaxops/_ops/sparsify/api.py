@@ -1,6 +1,5 @@
 """The public sparsifying functions: their checks, dimensions and gradients."""
 
-import dataclasses
 import functools
 import math
 import operator
@@ -17,7 +16,7 @@ from jax.typing import ArrayLike
 from jaxops._core import checks
 from jaxops._core.backend import Backend
 from jaxops._core.kernel import Kernel
-from jaxops._core.plan import Options, Result, Split
+from jaxops._core.plan import Options, Result, Split, agreed
 from jaxops._ops.sparsify import cuda, magnitude, pallas, shards, xla
 
 MAX_SIZE = np.iinfo(np.int32).max
@@ -77,8 +76,7 @@ def zero_below(x: ArrayLike, threshold: ArrayLike, *, backend: Backend | None = 
     The default backend is xla, which runs at memory speed and fuses with its neighbours.
     """
     x = checks.floating("x", x)
-    options = checks.options(backend)
-    options = dataclasses.replace(options, backend=options.backend or "xla")
+    options = checks.options(backend).preferring_xla()
     dims = tuple(range(x.ndim))
     operands = dict(x=Split(x, dims), bound=magnitude.bound(threshold, x.dtype))
     return _ZERO_BELOW(options, operands, [Result(x.shape, x.dtype, dims)])[0]
@@ -191,11 +189,6 @@ _ZERO_BELOW = Kernel(
 _SCATTER = Kernel("sparsify_scatter", xla=xla.scatter, pallas=xla.scatter, cuda=cuda.scatter)
 
 
-def _merged(result: jax.Array, axes: tuple[Hashable, ...]) -> jax.Array:
-    """Every shard has the whole array's selection already."""
-    return result
-
-
 @functools.partial(jax.jit, static_argnames=("kernel", "slots", "by_magnitude"))
 def _select(
     kernel: Kernel,
@@ -211,9 +204,9 @@ def _select(
         options,
         operands | dict(x=Split(lax.stop_gradient(x), range(x.ndim))),
         [
-            Result((slots,), x.dtype, (None,), _merged),
-            Result((slots,), jnp.int32, (None,), _merged),
-            Result((), jnp.int32, (), _merged),
+            Result((slots,), x.dtype, (None,), agreed),
+            Result((slots,), jnp.int32, (None,), agreed),
+            Result((), jnp.int32, (), agreed),
         ],
     )
     if kernel is _TOP_K:

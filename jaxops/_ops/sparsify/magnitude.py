@@ -22,18 +22,11 @@ def magnitudes(x: jax.Array) -> jax.Array:
 
 def bound(threshold: ArrayLike, like: Any) -> jax.Array:
     """The least magnitude that reaches the threshold, for arrays of dtype `like`."""
-    if not isinstance(threshold, jax.Array | np.ndarray | np.number | int | float):
-        raise TypeError(f"threshold must be a number, got {threshold!r}. Pass a float.")
-    if np.ndim(threshold) != 0:
-        raise ValueError(
-            f"threshold must be a scalar, got shape {np.shape(threshold)}. "
-            "Use jax.vmap for several thresholds."
-        )
     wide = checks.compute_dtype(like)
-    if isinstance(threshold, jax.core.Tracer):
+    if (number := checks.scalar("threshold", threshold)) is None:
         traced = lax.stop_gradient(jnp.asarray(threshold, wide))
         return jnp.where(traced < 0, 0, magnitudes(traced))
-    if not (number := float(threshold)) >= 0:  # type: ignore[arg-type]
+    if not number >= 0:
         raise ValueError(f"threshold must be 0 or more, got {number}. It is compared with |x|.")
     with np.errstate(over="ignore"):
         bits = np.asarray(abs(number), wide).view(_integer(wide))
