@@ -42,6 +42,18 @@ def test_top_k(backend, size, k, dtype):
         assert_same(sparsify.top_k(x, k, backend=backend), reference.top_k(x, k))
 
 
+@pytest.mark.parametrize("k", [1, 2])
+@pytest.mark.parametrize(
+    ("values", "largest"),
+    [([1, np.inf, np.nan, 2, np.nan], 2), ([0, 1e-44, -3e-44, 0, 3e-44], 2), ([2, -2.0000002], 1)],
+    ids=["nan", "subnormal", "neighbours"],
+)
+def test_the_largest_of_unusual_numbers(backend, values, largest, k):
+    """On a GPU, XLA replaces a top-k of one by a maximum, which has other rules."""
+    found = sparsify.top_k(np.float32(values), k, sorted=True, backend=backend)
+    assert found.indices[0] == largest
+
+
 @pytest.mark.parametrize(
     ("size", "capacity", "dtype"),
     [(150_001, 2000, jnp.float32), (777, 900, jnp.bfloat16), (9000, 70, jnp.float16)],

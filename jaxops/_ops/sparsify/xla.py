@@ -15,9 +15,19 @@ from jaxops._ops.sparsify.magnitude import magnitudes
 def top_k(shard: Shard, *, x: jax.Array) -> list[jax.Array]:
     k = shard.results[0].size
     # lax.top_k gives ties to the lower index, and on a CPU it is fast for floats only.
-    sizes = lax.bitcast_convert_type(magnitudes(x), checks.compute_dtype(x.dtype))
-    indices = jnp.sort(lax.top_k(sizes, k)[1])
+    indices = jnp.sort(lax.top_k(_ordinary_floats(x), k)[1])
     return [take(x, indices), indices, jnp.int32(k)]
+
+
+def _ordinary_floats(x: jax.Array) -> jax.Array:
+    """Floats in the order of the magnitudes, none of them NaN or subnormal.
+
+    How lax.top_k ranks those depends on the device and on `k`.
+    """
+    info = jnp.finfo(checks.compute_dtype(x.dtype))
+    from_middle = magnitudes(x) - (1 << info.bits - 2)
+    size = lax.bitcast_convert_type(abs(from_middle) + (1 << info.nmant), info.dtype)
+    return jnp.where(from_middle < 0, -size, size)
 
 
 def threshold(shard: Shard, *, x: jax.Array, bound: jax.Array) -> list[jax.Array]:
