@@ -15,8 +15,8 @@ from jaxops._ops.attention.api import dot_product_attention
 # linen passes only the arguments that are named here, so none of Flax's may hide in `options`.
 def attention_fn(
     query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
+    key: jax.Array | None = None,
+    value: jax.Array | None = None,
     bias: jax.Array | None = None,
     mask: jax.Array | None = None,
     broadcast_dropout: bool = True,
@@ -37,7 +37,8 @@ def attention_fn(
 
     The arguments mean what they do in Flax, with any number of batch dimensions. The softmax is
     always in float32, and a query that can see no key gives zeros. `options` go to
-    `jaxops.dot_product_attention`: bind them with `functools.partial`.
+    `jaxops.dot_product_attention`: bind them with `functools.partial`. As there, `query` may
+    hold all three inputs.
     """
     if module is not None:
         raise ValueError(
@@ -49,26 +50,23 @@ def attention_fn(
             "jaxops computes both products in one kernel, got a custom einsum for one of them. "
             "Leave it out, or use Flax's own attention_fn."
         )
-    dtype = jnp.result_type(query, key, value) if dtype is None else dtype
-    inputs = [jnp.asarray(x, dtype) for x in (query, key, value)]
-    sides = [bias, None if mask is None else jnp.asarray(mask, bool)]
-    shape = inputs[0].shape
-    if len(batch := shape[:-3]) > 1:
-        if any(x.shape[:-3] != batch for x in inputs):
+    given = dict(query=query, key=key, value=value)
+    inputs: dict[str, Any] = {name: x for name, x in given.items() if x is not None}
+    dtype = jnp.result_type(*inputs.values()) if dtype is None else dtype
+    inputs = {name: jnp.asarray(x, dtype) for name, x in inputs.items()}
+    sides: dict[str, Any] = dict(bias=bias, mask=None if mask is None else jnp.asarray(mask, bool))
+    rank = 4 if len(inputs) == 1 else 3  # of one batch entry
+    if len(batch := inputs["query"].shape[:-rank]) > 1:
+        if any(x.shape[:-rank] != batch for x in inputs.values()):
             raise ValueError(
                 "query, key and value must have the same batch dimensions, got "
-                f"{', '.join(str(x.shape) for x in inputs)}. Broadcast them first."
+                f"{', '.join(str(x.shape) for x in inputs.values())}. Broadcast them first."
             )
-        inputs = [_one_batch("query", x, batch) for x in inputs]
-        sides = [
-            _one_batch(name, x, batch) for name, x in zip(("bias", "mask"), sides, strict=True)
-        ]
-    q, k, v = inputs
+        inputs = {name: lax.collapse(x, 0, len(batch)) for name, x in inputs.items()}
+        sides = {name: _one_batch(name, x, batch) for name, x in sides.items()}
     out = dot_product_attention(
-        q,
-        k,
-        v,
-        *sides,
+        **inputs,
+        **sides,
         is_causal=is_causal,
         dropout_rate=0.0 if deterministic else dropout_rate,
         dropout_key=dropout_rng,
@@ -76,7 +74,7 @@ def attention_fn(
         precision=precision,
         **options,
     )
-    return out.reshape(shape)
+    return out.reshape(*batch, *out.shape[-3:])
 
 
 def _one_batch(name: str, x: Any, batch: tuple[int, ...]) -> Any:

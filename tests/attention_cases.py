@@ -38,8 +38,8 @@ def problem(shape, dtype, *, bias=None, bias_dtype=np.float32, mask=None, segmen
     return (query, key, value, bias, dout), {"dropout_rate": 0.1, **options}
 
 
-def passes(query, key, value, bias, dout, dropout_key=KEY, **options):
-    """What `reference.attention` returns, from jaxops."""
+def passes(query, key, value, bias, dout, dropout_key=KEY, packed=False, **options):
+    """What `reference.attention` returns, from jaxops. With `packed`, it gets one array."""
     attend = functools.partial(
         jaxops.dot_product_attention,
         dropout_key=dropout_key,
@@ -47,8 +47,10 @@ def passes(query, key, value, bias, dout, dropout_key=KEY, **options):
         precision="highest",
         **options,
     )
-    out, pullback, lse = jax.vjp(attend, query, key, value, bias, has_aux=True)
-    dquery, dkey, dvalue, dbias = pullback(dout)
+    inputs = (jnp.stack([query, key, value], -3), None, None) if packed else (query, key, value)
+    out, pullback, lse = jax.vjp(attend, *inputs, bias, has_aux=True)
+    *gradients, dbias = pullback(dout)
+    dquery, dkey, dvalue = jnp.unstack(gradients[0], axis=-3) if packed else gradients
     results = dict(out=out, lse=lse, dquery=dquery, dkey=dkey, dvalue=dvalue)
     return results if bias is None else results | dict(dbias=dbias)
 
@@ -58,7 +60,7 @@ def run(arrays, options, **more):
 
 
 def expected(arrays, options):
-    options = {name: x for name, x in options.items() if name != "reproducible"}
+    options = {name: x for name, x in options.items() if name not in ("reproducible", "packed")}
     return reference.attention(*arrays, **{"seed": SEED, **options})
 
 

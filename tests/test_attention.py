@@ -196,6 +196,36 @@ def test_scores_that_grow_far_beyond_the_range_of_exp(backend):
         np.testing.assert_allclose(f64(actual[name]), wanted[name], atol=5e-3, err_msg=name)
 
 
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [
+        (64, dict(is_causal=True)),
+        (128, dict(reproducible=True)),
+        (20, dict(bias=(3, 150, 150))),
+        (64, dict(scale=-0.1)),
+    ],
+    ids=["causal", "reproducible", "padded-with-bias", "negative-scale"],
+)
+def test_packed_inputs(backend, size, options):
+    check((2, 150, 150, 3, 3, size), finest(backend), backend, packed=True, **options)
+
+
+def test_packed_inputs_under_vmap_with_no_batch_and_a_traced_scale(backend):
+    arrays, options = problem((3, 40, 40, 2, 2, 64), finest(backend), dropout_rate=0.0, packed=True)
+    one = functools.partial(passes, **options, backend=backend)
+    wanted = expected(arrays, options)
+    assert_close(jax.jit(jax.vmap(one))(*arrays), wanted)
+    assert_close(jax.jit(lambda scale: one(*arrays, scale=scale))(0.125), wanted)
+
+
+def test_a_packed_gradient_comes_whole_from_the_cuda_kernel():
+    def gradient(packed):
+        return jax.grad(lambda x: jaxops.dot_product_attention(x).astype(np.float32).sum())(packed)
+
+    text = lowered_text(gradient, "cuda", jnp.zeros((2, 16, 3, 4, 64), BF16))
+    assert "jaxops_attention_backward" in text and "stablehlo.concatenate" not in text
+
+
 def test_vmap_equals_a_loop(backend):
     """Keys, queries and rates are mapped. The other operands are shared."""
     (query, *shared), options = problem(
@@ -345,6 +375,8 @@ X = np.zeros((2, 5, 4, 8), np.float32)
         (dict(dropout_rate=np.nan, dropout_key=KEY), ValueError, "got nan"),
         (dict(dropout_rate=0.1, dropout_key=3), TypeError, "dropout_key must be a JAX random key"),
         (dict(query=X[0, 0]), ValueError, "batch, length, heads"),
+        (dict(key=None), ValueError, "got only value"),
+        (dict(key=None, value=None), ValueError, "must hold all three"),
         (dict(query=X.astype(F16)), TypeError, "one dtype"),
         (dict(query=X.astype(np.int32)), TypeError, "query must be float32"),
         (dict(query=X[:, :, :3]), ValueError, "multiple of key's, got 3 and 4"),

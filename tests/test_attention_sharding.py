@@ -52,6 +52,18 @@ def test_the_cuda_kernels_lower_on_a_mesh(cpus, kind):
     assert text.count("@CustomSPMDPartitioning" if kind == AxisType.Auto else "@jaxops_att") == 2
 
 
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("backend", [None, "pallas"])
+def test_packed_inputs_are_split_with_no_gather(cpus, kind, backend):
+    arrays, options = problem((4, 10, 10, 4, 4, 8), np.float32, packed=True)
+    sharded = put(make_mesh(cpus, kind), arrays, SPLIT)
+    results, collectives = run_sharded(
+        functools.partial(passes, **options, backend=backend), *sharded
+    )
+    assert_close(results, expected(arrays, options))
+    assert not collectives
+
+
 def test_one_key_head_serves_split_query_heads(cpus):
     arrays, options = problem((4, 10, 40, 4, 1, 8), np.float32)
     mesh = make_mesh(cpus, AxisType.Explicit)

@@ -132,7 +132,7 @@ ATTENTION = {
     "causal": ((1, 400, 400, 2, 2, 128), dict(is_causal=True)),
     "rate-0": ((2, 300, 390, 1, 1, 64), dict(dropout_rate=0.0, key_value_seq_lengths=[0, 333])),
     "segments": ((1, 300, 300, 2, 2, 80), dict(segments=3, reproducible=True)),
-    "more-tiles-than-blocks": ((35, 40, 50, 4, 4, 64), {}),
+    "more-tiles-than-blocks": ((35, 50, 50, 4, 4, 64), dict(packed=True)),
     "arrays": ((1, 140, 150, 2, 1, 256), dict(bias=(140, 150), mask=(150,))),
 }
 

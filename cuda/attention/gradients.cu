@@ -24,8 +24,8 @@ struct Rows {
   __device__ bool holds(const Problem& p, int q) const {
     return q < p.queries && column < p.head_size;
   }
-  __device__ int64_t offset(const Problem& p, int q) const {
-    return ((int64_t{batch} * p.queries + q) * p.heads + head) * p.head_size + column;
+  __device__ int64_t offset(const Problem& p, int q, int packing = 1) const {
+    return ((int64_t{batch} * p.queries + q) * packing * p.heads + head) * p.head_size + column;
   }
 
   static unsigned blocks(const Problem& p) {
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(Problem p, Gradients g
   for (int i = 0; i < kPacks; ++i) {
     const int q = rows.query + i * rows.per_pack;
     if (!rows.holds(p, q)) continue;
-    store_aligned(static_cast<T*>(g.dquery) + rows.offset(p, q),
+    store_aligned(static_cast<T*>(g.dquery) + rows.offset(p, q, g.packing),
                   convert<T>(make_pack([&](int e) { return totals[i][e] * scale; })));
   }
 }

@@ -108,9 +108,19 @@ void attention_backward(Call& call) {
 
   Gradients g{};
   g.dout = call.input("dout").checked(p.dtype, query_size(p));
-  g.dquery = call.output("dquery").checked(p.dtype, query_size(p));
-  g.dkey = call.output("dkey").checked(p.dtype, key_size(p));
-  g.dvalue = call.output("dvalue").checked(p.dtype, key_size(p));
+  const Buffer dquery = call.output("dquery");
+  const Buffer dkey = call.output("dkey"), dvalue = call.output("dvalue");
+  g.packing = dkey ? 1 : 3;
+  g.dquery = dquery.checked(p.dtype, g.packing * query_size(p));
+  if (dkey) {
+    g.dkey = dkey.checked(p.dtype, key_size(p));
+    g.dvalue = dvalue.checked(p.dtype, key_size(p));
+  } else {
+    require(p.keys == p.queries && p.group == 1, "packed gradients must have one shape");
+    const int64_t row = int64_t{p.heads} * p.head_size;
+    g.dkey = static_cast<uint16_t*>(g.dquery) + row;
+    g.dvalue = static_cast<uint16_t*>(g.dquery) + 2 * row;
+  }
   const Buffer dbias = call.output("dbias");
   g.dbias = read_broadcast(dbias, p);
   const int64_t rows = int64_t{p.item_batch} * p.heads * p.padded_queries;

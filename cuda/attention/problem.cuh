@@ -52,6 +52,7 @@ struct Problem {
 struct Gradients {
   const void* dout;
   void *dquery, *dkey, *dvalue;
+  int packing;  // 3 if those interleave as (batch, length, 3, heads, head_size), and otherwise 1
   Broadcast dbias;
 
   // (batch, heads, 2, padded_queries): each row's log-sum-exp, then its sum of out * dout.

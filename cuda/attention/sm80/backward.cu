@@ -37,8 +37,8 @@ __device__ __forceinline__ void do_keys(const Problem& p, const Gradients& g, co
             column = S::kHead > S::kColumns ? blockIdx.y * S::kColumns : 0;
   const Visibility visibility = Visibility::by_key(p, work.batch);
   const Range range = visibility.tiles<S::kKeys, kQueries>(work.start);
-  const auto by_key = [&](const void* data) {
-    return Matrix(p, data, p.keys, p.kv_heads, work.batch, work.head);
+  const auto by_key = [&](const void* data, int packing = 1) {
+    return Matrix(p, data, p.keys, packing * p.kv_heads, work.batch, work.head);
   };
   const auto start_step = [&](Step step, int stage) {
     const auto by_query = [&](const void* data) {
@@ -127,8 +127,9 @@ __device__ __forceinline__ void do_keys(const Problem& p, const Gradients& g, co
   const float scale = dropout_rule(p, work.batch).scale;
   dvalue->scale_rows({scale, scale});
   dkey->scale_rows({scale * p.scale, scale * p.scale});
-  store_rows(by_key(g.dvalue), work.start, column, to_operand<T>(*dvalue), shared.value, row);
-  store_rows(by_key(g.dkey), work.start, column, to_operand<T>(*dkey), shared.key, row);
+  store_rows(by_key(g.dvalue, g.packing), work.start, column, to_operand<T>(*dvalue), shared.value,
+             row);
+  store_rows(by_key(g.dkey, g.packing), work.start, column, to_operand<T>(*dkey), shared.key, row);
   __syncthreads();
 }
 

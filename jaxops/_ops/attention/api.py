@@ -1,8 +1,11 @@
 """The public attention function: its dimensions and gradients."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
@@ -12,15 +15,15 @@ from jaxops._core.backend import Backend
 from jaxops._core.kernel import Implementation, Kernel
 from jaxops._core.op import Op
 from jaxops._core.partition import reshard_like
-from jaxops._core.plan import Dims, Options, Result, Split
+from jaxops._core.plan import Dims, Options, Result, Shard, Split
 from jaxops._core.stream import make_stream
 from jaxops._ops.attention import arguments, cuda, pallas, xla
 
 
 def dot_product_attention(
     query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
+    key: ArrayLike | None = None,
+    value: ArrayLike | None = None,
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     *,
@@ -46,7 +49,9 @@ def dot_product_attention(
     can see no key gives zeros.
 
     Args:
-      query: (batch, queries, heads, head size). All three inputs may leave out the batch.
+      query: (batch, queries, heads, head size). All three inputs may leave out the batch. Without
+        `key` and `value` it holds all three, as (batch, length, 3, heads, head size), and their
+        gradients are written straight into one array.
       key: (batch, keys, key heads, head size). `heads` is a multiple of `key heads`.
       value: like `key`.
       bias: added to the scores. It broadcasts to (batch, heads, queries, keys).
@@ -71,6 +76,10 @@ def dot_product_attention(
         `query`. With it the shards together get the mask of the whole batch.
       backend: "cuda", "pallas" or "xla". None takes the fastest that can run.
     """
+    packed = None
+    if key is None and value is None:
+        packed = checks.floating("query", query)
+        query, key, value = arguments.unpacked(packed)
     q, k, v = arguments.inputs(query, key, value)
     rank = checks.floating("query", query).ndim
     options = arguments.options(backend, shard_spec, rank)
@@ -83,11 +92,16 @@ def dot_product_attention(
             f"a dropout_rate that is traced or above 0 needs a dropout_key, got {dropout_rate} "
             "and no key. Pass dropout_key=jax.random.key(seed)."
         )
-    q, static_scale = arguments.scale(scale, q)
+    scaled, static_scale = arguments.scale(scale, q)
+    if packed is not None:
+        # Where the query is changed before the kernel, its gradient takes the same way back.
+        direct = scaled is q and static_scale > 0
+        packed = (packed if rank == 4 else packed[None]) if direct else None
     query_segments, key_segments = arguments.segments(segment_ids, batch, queries, keys)
     per_entry = (batch,), "one length for each batch entry"
     operands = dict(
-        query=q,
+        packed=packed,
+        query=scaled,
         key=k,
         value=v,
         bias=arguments.bias(bias, (batch, heads, queries, keys)),
@@ -126,6 +140,7 @@ _DIMS: dict[str, Dims] = {
     **dict.fromkeys(["query_lengths", "key_lengths"], (0,)),
     **dict.fromkeys(["query_segments", "key_segments"], (0, None)),
     "lse": (0, 2, None),
+    "packed": (0, None, None, 2, None),
 }
 _PARAMS = "scale", "window", "broadcast_dropout", "precision", "kernels"
 
@@ -135,13 +150,26 @@ def _one_precision(function: Implementation) -> Implementation:
     return lambda shard, precision, **rest: function(shard, **rest)
 
 
+def _stacking(backward: Implementation) -> Implementation:
+    """Makes the packed gradient from three separate ones."""
+
+    def run(shard: Shard, *, packed: bool, **rest: Any) -> Sequence[jax.Array]:
+        if not packed:
+            return backward(shard, **rest)
+        part = jax.ShapeDtypeStruct(rest["query"].shape, rest["query"].dtype)
+        found = backward(replace(shard, results=(*[part] * 3, *shard.results[1:])), **rest)
+        return [jnp.stack(found[:3], axis=2), *found[3:]]
+
+    return run
+
+
 _FORWARD = Kernel(
     "attention", xla=xla.forward, pallas=pallas.forward, cuda=_one_precision(cuda.forward)
 )
 _BACKWARD = Kernel(
     "attention_backward",
-    xla=xla.backward,
-    pallas=pallas.backward,
+    xla=_stacking(xla.backward),
+    pallas=_stacking(pallas.backward),
     cuda=_one_precision(cuda.backward),
 )
 
@@ -151,8 +179,9 @@ def _split(operands: dict[str, Any]) -> dict[str, Any]:
 
 
 def _forward(
-    options: Options, *, reproducible: bool, **given: Any
+    options: Options, *, reproducible: bool, packed: jax.Array | None, **given: Any
 ) -> tuple[tuple[jax.Array, jax.Array], Any]:
+    """`packed` is an operand only so that it can take the gradient in place of its three parts."""
     params = {name: given.pop(name) for name in _PARAMS}
     query = given["query"]
     batch, queries, heads, _ = query.shape
@@ -167,12 +196,17 @@ def _forward(
 def _backward(
     options: Options, saved: dict[str, Any], cotangents: Any, wanted: frozenset[str], **params: Any
 ) -> dict[str, jax.Array | None]:
-    dtypes = dict.fromkeys(["query", "key", "value"], saved["query"].dtype)
+    query, packed = saved["query"], "packed" in wanted
+    types = {name: (saved[name].shape, query.dtype) for name in ("query", "key", "value")}
+    if packed:
+        types = dict(packed=((*query.shape[:2], 3, *query.shape[2:]), query.dtype))
     if "bias" in wanted:
-        dtypes["bias"] = saved["lse"].dtype
-    results = [Result(saved[name].shape, dtype, _DIMS[name]) for name, dtype in dtypes.items()]
-    gradients = _BACKWARD(options, _split(saved | dict(dout=cotangents[0])), results, **params)
-    return dict(zip(dtypes, gradients, strict=True))
+        types["bias"] = saved["bias"].shape, saved["lse"].dtype
+    results = [Result(*type_, _DIMS[name]) for name, type_ in types.items()]
+    operands = _split(saved | dict(dout=cotangents[0]))
+    return dict(
+        zip(types, _BACKWARD(options, operands, results, packed=packed, **params), strict=True)
+    )
 
 
 _attention = Op(_forward, _backward)

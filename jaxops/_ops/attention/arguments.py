@@ -15,8 +15,24 @@ from jaxops._core.plan import Options
 from jaxops._ops.attention.tiling import Window
 
 
-def inputs(query: ArrayLike, key: ArrayLike, value: ArrayLike) -> list[jax.Array]:
+def unpacked(array: ArrayLike) -> list[jax.Array]:
+    """The query, key and value in one array."""
+    packed = checks.floating("query", array)
+    if packed.ndim not in (4, 5) or packed.shape[-3] != 3:
+        raise ValueError(
+            "without key and value, query must hold all three as (batch, length, 3, heads, head "
+            f"size), with or without batch, got {packed.shape}. Or pass three arrays."
+        )
+    return list(jnp.unstack(packed, axis=-3))
+
+
+def inputs(query: ArrayLike, key: ArrayLike | None, value: ArrayLike | None) -> list[jax.Array]:
     """The three arrays, each with a batch dimension."""
+    if key is None or value is None:
+        raise ValueError(
+            f"key and value go together, got only {'value' if key is None else 'key'}. "
+            "Pass both, or neither if query holds all three."
+        )
     given = dict(query=query, key=key, value=value)
     arrays = [checks.floating(name, x) for name, x in given.items()]
     shapes = ", ".join(str(x.shape) for x in arrays)

@@ -31,6 +31,7 @@ def backward(
     lse: jax.Array,
     dout: jax.Array,
     reproducible: bool,
+    packed: bool,
     **problem: Any,
 ) -> list[jax.Array]:
     operands, attributes, sign = _problem(shard, **problem)
@@ -39,7 +40,11 @@ def backward(
     # A reproducible pass lets no two blocks add to one address. So it keeps several copies of the
     # query gradient, enough to occupy the GPU, and leaves the bias gradient's sums to XLA.
     splits = min(-(-_BUSY_BLOCKS // (batch * kv_heads)), -(-keys // 128), _MAX_SPLITS)
-    dbias = shard.results[3] if len(shard.results) == 4 else None
+    types = [*operands[:3]]
+    if packed:
+        types = [jax.ShapeDtypeStruct((batch, queries, 3, heads, size), out.dtype), None, None]
+    count = 1 if packed else 3
+    dbias = shard.results[count] if len(shard.results) > count else None
     spread = _float32(batch, heads, queries, keys) if dbias is not None and reproducible else dbias
     rows = batch, heads, -(-queries // _QUERY_PADDING) * _QUERY_PADDING
     width = max(64, 2 ** math.ceil(math.log2(size)))
@@ -47,7 +52,7 @@ def backward(
 
     *gradients, bias_terms, _, _ = extension.call(
         "attention_backward",
-        [*operands[:3], spread, *scratch],
+        [*types, spread, *scratch],
         *operands,
         _pad_head(out),
         lse,
@@ -55,8 +60,9 @@ def backward(
         reproducible=reproducible,
         **attributes,
     )
-    dquery, dkey, dvalue = (x[..., : out.shape[-1]] for x in gradients)
-    results = [dquery if sign == 1 else dquery * sign, dkey, dvalue]
+    results = [x[..., : out.shape[-1]] for x in gradients[:count]]
+    if sign != 1:  # and so not packed
+        results[0] *= sign
     if dbias is not None:
         summed = tuple(dim for dim, n in enumerate(dbias.shape) if n == 1)
         results.append(bias_terms.sum(summed, keepdims=True))
