@@ -1,8 +1,6 @@
 """Times the training step of BERT-base and GPT-2 small, and updates docs/training.md."""
 
 import argparse
-import functools
-import itertools
 import json
 import re
 from collections.abc import Sequence
@@ -57,21 +55,22 @@ def table(run: Record) -> list[str]:
 
 
 def run_all(only: str, path: Path | None, traces: Path | None) -> None:
-    """Saves after each variant. The one that can abort the process comes last."""
+    """Saves after each model."""
     run: Record = {**measure.environment(), "timer": "wall time", "models": {}}
-    inputs = functools.cache(lambda config: (steps.make_state(config), steps.make_batch(config)))
-    trainers = {}
-    for (name, variant), (model, config) in itertools.product(VARIANTS.items(), MODELS.items()):
-        if not re.search(only, f"{model}: {name}"):
+    traced: dict[Path, steps.Trainer] = {}
+    for model, config in MODELS.items():
+        chosen = [name for name in VARIANTS if re.search(only, f"{model}: {name}")]
+        if not chosen:
             continue
-        trainer = steps.Trainer(config, variant, *inputs(config))
-        run["models"].setdefault(model, {})[name] = result = trainer.measure()
-        print(f"{model}: {name}: {result}", flush=True)
+        inputs = steps.make_state(config), steps.make_batch(config)
+        trainers = {name: steps.Trainer(config, VARIANTS[name], *inputs) for name in chosen}
+        run["models"][model] = steps.measure(trainers)
+        print(json.dumps({model: run["models"][model]}, indent=1), flush=True)
         if path:
             path.write_text(json.dumps(run, indent=1) + "\n")
         if traces:
-            trainers[traces / re.sub(r"\W+", "-", f"{model} {name}")] = trainer
-    for folder, trainer in trainers.items():  # Afterwards, so that the profiler slows no timing.
+            traced |= {traces / re.sub(r"\W+", "-", f"{model} {n}"): t for n, t in trainers.items()}
+    for folder, trainer in traced.items():  # Afterwards, so that the profiler slows no timing.
         with jax.profiler.trace(folder):
             trainer.train(1)
 

@@ -1,10 +1,11 @@
 """Compiles and times a training step."""
 
 import dataclasses
+import functools
 import statistics
 import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from jax import Array
 from benchmarks.measure import Record
 from benchmarks.models.transformer import Config, Transformer, Variant
 
-STEPS, ROUNDS = 5, 5
+STEPS, ROUNDS = 20, 5
 OPTIMIZER = optax.adamw(1e-4)
 
 
@@ -89,14 +90,29 @@ class Trainer:
             self._state, loss = self._step(self._state, self._batch)
         return float(loss)
 
-    def measure(self) -> Record:
-        first_loss = self.train(1)
-        seconds = timeit.repeat(lambda: self.train(STEPS), repeat=1 + ROUNDS, number=1)
+    def describe(self) -> Record:
         memory = self._step.memory_analysis()
         return {
-            "ms": 1e3 * statistics.median(seconds[1:]) / STEPS,
             "temporaries": memory and memory.temp_size_in_bytes,
             "compile_seconds": self._compile_seconds,
-            "first_loss": first_loss,
-            "last_loss": self.train(1),
         }
+
+
+def measure(trainers: Mapping[str, Trainer]) -> dict[str, Record]:
+    """The trainers take turns, because a GPU at its power limit slows as it warms up."""
+    first_losses = {name: trainer.train(1) for name, trainer in trainers.items()}
+    rounds: dict[str, list[float]] = {name: [] for name in trainers}
+    for _ in range(1 + ROUNDS):
+        for name, trainer in trainers.items():
+            seconds = timeit.timeit(functools.partial(trainer.train, STEPS), number=1)
+            rounds[name].append(1e3 * seconds / STEPS)
+    return {
+        name: {
+            "ms": statistics.median(rounds[name][1:]),
+            "rounds": rounds[name][1:],
+            **trainer.describe(),
+            "first_loss": first_losses[name],
+            "last_loss": trainer.train(1),
+        }
+        for name, trainer in trainers.items()
+    }
