@@ -34,7 +34,7 @@ sanitize: setup
 	for tool in memcheck racecheck; do \
 	  XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool $$tool --error-exitcode 1 \
 	    --target-processes application-only --kernel-name kns=jaxops --report-api-errors no \
-	    $(BIN)/python -m pytest -k cuda -m 'not xdist_group' $(ARGS) || exit; \
+	    $(BIN)/python -m pytest tests/test_kernels.py $(ARGS) || exit; \
 	done
 
 lint: setup $(VENV)/installed-lint
