@@ -21,6 +21,8 @@ from jax.typing import ArrayLike, DTypeLike
 import jaxops
 import jaxops.nnx
 
+Branch = tuple[jax.Array, jax.Array | None]  # A product, and the bias that the next norm adds.
+
 CONFIG, TOKENIZER, WEIGHTS = "config.json", "tokenizer.json", "model.safetensors"
 ACTIVATIONS = {"gelu_new": "gelu", "gelu_pytorch_tanh": "gelu", "gelu": "gelu_exact"}
 # The values of config.json that this model implements, where GPT-2's variants have others.
@@ -62,19 +64,18 @@ class Attention(nnx.Module):
     def __init__(self, config: Config, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.heads = config.n_head
         self.c_attn = nnx.Linear(config.n_embd, 3 * config.n_embd, dtype=dtype, rngs=rngs)
-        self.c_proj = nnx.Linear(config.n_embd, config.n_embd, dtype=dtype, rngs=rngs)
+        self.c_proj = jaxops.nnx.Linear(config.n_embd, config.n_embd, dtype=dtype, rngs=rngs)
         # Never called: it holds the rate and the keys, and follows train() and eval().
         self.dropout = jaxops.nnx.Dropout(config.attn_pdrop, rngs=rngs)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        heads = self.c_attn(x).reshape(*x.shape[:-1], 3 * self.heads, -1)
-        query, key, value = jnp.split(heads, 3, axis=-2)
+    def __call__(self, x: jax.Array) -> Branch:
+        packed = self.c_attn(x).reshape(*x.shape[:-1], 3, self.heads, -1)
         rate = 0.0 if self.dropout.deterministic else self.dropout.rate
         masks = self.dropout.rngs() if rate and self.dropout.rngs else None
         out = jaxops.dot_product_attention(
-            query, key, value, is_causal=True, dropout_rate=rate, dropout_key=masks
+            packed, is_causal=True, dropout_rate=rate, dropout_key=masks
         )
-        return self.c_proj(out.reshape(x.shape))
+        return self.c_proj(out.reshape(x.shape), defer_bias=True)
 
 
 class MLP(nnx.Module):
@@ -83,10 +84,10 @@ class MLP(nnx.Module):
         self.c_fc = jaxops.nnx.LinearActivation(
             width, inner, activation=ACTIVATIONS[config.activation_function], dtype=dtype, rngs=rngs
         )
-        self.c_proj = nnx.Linear(inner, width, dtype=dtype, rngs=rngs)
+        self.c_proj = jaxops.nnx.Linear(inner, width, dtype=dtype, rngs=rngs)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return self.c_proj(self.c_fc(x))
+    def __call__(self, x: jax.Array) -> Branch:
+        return self.c_proj(self.c_fc(x), defer_bias=True)
 
 
 class Block(nnx.Module):
@@ -98,9 +99,11 @@ class Block(nnx.Module):
         self.ln_2 = make_norm(config, config.resid_pdrop, dtype, rngs)
         self.mlp = MLP(config, dtype, rngs)
 
-    def __call__(self, x: jax.Array, residual: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-        x, residual = self.ln_1(x, residual)
-        x, residual = self.ln_2(self.attn(x), residual)
+    def __call__(self, branch: Branch, residual: jax.Array | None) -> tuple[Branch, jax.Array]:
+        x, bias = branch
+        x, residual = self.ln_1(x, residual, input_bias=bias)
+        x, bias = self.attn(x)
+        x, residual = self.ln_2(x, residual, input_bias=bias)
         return self.mlp(x), residual
 
 
@@ -117,10 +120,10 @@ class GPT2(nnx.Module):
 
     def features(self, tokens: ArrayLike) -> jax.Array:
         tokens = jnp.asarray(tokens)
-        x, residual = self.wte(tokens) + self.wpe(jnp.arange(tokens.shape[-1])), None
+        x, bias, residual = self.wte(tokens) + self.wpe(jnp.arange(tokens.shape[-1])), None, None
         for block in self.h:
-            x, residual = block(x, residual)
-        return self.ln_f(x, residual)[0]
+            (x, bias), residual = block((x, bias), residual)
+        return self.ln_f(x, residual, input_bias=bias)[0]
 
     def logits(self, features: jax.Array) -> jax.Array:
         # GPT-2's logits often lie below -64, where bfloat16 would round them to halves.

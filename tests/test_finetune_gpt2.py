@@ -128,9 +128,9 @@ def test_distilgpt2_has_the_logits_of_stock_layers():
 def test_each_rate_applies_where_gpt2_has_it(rate, monkeypatch):
     rates = []
 
-    def attention(query, *_, dropout_rate, dropout_key, is_causal):
+    def attention(packed, *, dropout_rate, dropout_key, is_causal):
         rates.append(dropout_rate)
-        return query
+        return packed[:, :, 0]
 
     def norm(key, x, bias, residual, scale, shift, rate, epsilon):
         rates.append(rate)

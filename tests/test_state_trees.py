@@ -15,6 +15,12 @@ STREAM = {"rngs/count": "uint32[]", "rngs/key": "key<fry>[]"}
 RMS_NORM = {"scale": "float32[4]"}
 LAYER_NORM = RMS_NORM | {"bias": "float32[4]"}
 LINEAR = {"kernel": "float32[4, 6]", "bias": "float32[6]"}
+ATTENTION = {
+    **{f"{name}/kernel": "float32[4, 2, 2]" for name in ("query", "key", "value")},
+    **{f"{name}/bias": "float32[2, 2]" for name in ("query", "key", "value")},
+    "out/kernel": "float32[2, 2, 4]",
+    "out/bias": "float32[4]",
+}
 
 NNX = [
     ("Dropout", dict(rate=0.1), STREAM),
@@ -22,6 +28,9 @@ NNX = [
     ("DropoutAddLayerNorm", dict(num_features=4, rate=0.1), LAYER_NORM | STREAM),
     ("DropoutAddRMSNorm", dict(num_features=4), RMS_NORM),
     ("DropoutAddRMSNorm", dict(num_features=4, rate=0.1), RMS_NORM | STREAM),
+    ("MultiHeadAttention", dict(num_heads=2, in_features=4), ATTENTION),
+    ("MultiHeadAttention", dict(num_heads=2, in_features=4, dropout_rate=0.1), ATTENTION | STREAM),
+    ("Linear", dict(in_features=4, out_features=6), LINEAR),
     ("LinearActivation", dict(in_features=4, out_features=6), LINEAR),
     (
         "LinearActivation",
@@ -34,6 +43,9 @@ LINEN = [
     ("DropoutAddLayerNorm", dict(rate=0.1), LAYER_NORM),
     ("DropoutAddRMSNorm", dict(rate=0.1), RMS_NORM),
     ("DenseActivation", dict(features=6, dropout_rate=0.1), LINEAR),
+    ("Dense", dict(features=6), LINEAR),
+    ("MultiHeadAttention", dict(num_heads=2, dropout_rate=0.1), ATTENTION),
+    ("MultiHeadDotProductAttention", dict(num_heads=2, dropout_rate=0.1), ATTENTION),
 ]
 
 
@@ -54,7 +66,8 @@ def test_nnx(name, options, expected):
 
 @pytest.mark.parametrize(("name", "options", "expected"), LINEN)
 def test_linen(name, options, expected):
-    layer = getattr(jaxops.linen, name)(**options, deterministic=False)
+    layer = getattr(jaxops.linen, name)(**options)
+    layer = layer.clone(deterministic=False) if hasattr(layer, "deterministic") else layer
     variables = jax.eval_shape(layer.init, jax.random.key(0), np.ones((2, 4), np.float32))
     assert described(variables) == {f"params/{key}": leaf for key, leaf in expected.items()}
 

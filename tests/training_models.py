@@ -21,24 +21,24 @@ class Block(nnx.Module):
     def __init__(self, rngs, dtype=jnp.float32):
         shared = dict(dtype=dtype, rngs=rngs)
         self.before = jaxops.nnx.DropoutAddLayerNorm(WIDTH, RATE, **shared)
-        self.attention = nnx.MultiHeadAttention(
+        self.attention = jaxops.nnx.MultiHeadAttention(
             HEADS,
             WIDTH,
             dropout_rate=RATE,
             broadcast_dropout=False,
             deterministic=False,
             decode=False,
-            attention_fn=jaxops.nnx.attention_fn,
             **shared,
         )
         self.between = jaxops.nnx.DropoutAddRMSNorm(WIDTH, RATE, **shared)
         self.expand = jaxops.nnx.LinearActivation(WIDTH, HIDDEN, dropout_rate=RATE, **shared)
-        self.contract = nnx.Linear(HIDDEN, WIDTH, **shared)
+        self.contract = jaxops.nnx.Linear(HIDDEN, WIDTH, **shared)
         self.dropout = jaxops.nnx.Dropout(RATE, rngs=rngs)
 
     def __call__(self, x, out_sharding=None):
         normed, x = self.before(x)
-        normed, x = self.between(self.attention(normed, out_sharding=out_sharding), x)
+        attended, bias = self.attention(normed, out_sharding=out_sharding, defer_bias=True)
+        normed, x = self.between(attended, x, input_bias=bias)
         return x + self.dropout(self.contract(self.expand(normed), out_sharding=out_sharding))
 
 
@@ -51,17 +51,17 @@ class LinenBlock(linen.Module):
         """With the signature of a scan's body."""
         shared = dict(deterministic=self.deterministic, dtype=self.dtype)
         normed, x = jaxops.linen.DropoutAddLayerNorm(RATE, name="before", **shared)(x)
-        attended = linen.MultiHeadDotProductAttention(
+        attended, bias = jaxops.linen.MultiHeadDotProductAttention(
             HEADS,
             dropout_rate=RATE,
             broadcast_dropout=False,
-            attention_fn=jaxops.linen.attention_fn,
             name="attention",
             **shared,
-        )(normed)
-        normed, x = jaxops.linen.DropoutAddRMSNorm(RATE, name="between", **shared)(attended, x)
+        )(normed, defer_bias=True)
+        between = jaxops.linen.DropoutAddRMSNorm(RATE, name="between", **shared)
+        normed, x = between(attended, x, input_bias=bias)
         expand = jaxops.linen.DenseActivation(HIDDEN, dropout_rate=RATE, name="expand", **shared)
-        branch = linen.Dense(WIDTH, dtype=self.dtype, name="contract")(expand(normed))
+        branch = jaxops.linen.Dense(WIDTH, dtype=self.dtype, name="contract")(expand(normed))
         return x + jaxops.linen.Dropout(RATE)(branch, self.deterministic), None
 
 

@@ -14,6 +14,8 @@ from jax import Array
 import jaxops
 import jaxops.linen
 
+Branch = tuple[Array, Array | None]  # an output, and a bias that is still to be added to it
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -77,10 +79,12 @@ class Transformer(linen.Module):
         x = dropout(variant.rate, deterministic=False)(self._add_norm("embedded", x, None, 0))
 
         for layer in range(config.layers):
-            x = self._add_norm(f"norm{layer}a", self._attend(f"attend{layer}", x), x, variant.rate)
-            y = self._dense_gelu(f"up{layer}", x, 4 * config.width)
-            y = linen.Dense(config.width, dtype=config.dtype, name=f"down{layer}")(y)
-            x = self._add_norm(f"norm{layer}b", y, x, variant.rate)
+            y, bias = self._attend(f"attend{layer}", x)
+            x = self._add_norm(f"norm{layer}a", y, x, variant.rate, bias)
+            y, bias = self._dense(
+                f"down{layer}", self._dense_gelu(f"up{layer}", x, 4 * config.width)
+            )
+            x = self._add_norm(f"norm{layer}b", y, x, variant.rate, bias)
 
         if not config.causal:
             x = jnp.take_along_axis(x, positions[..., None], axis=1)
@@ -92,7 +96,7 @@ class Transformer(linen.Module):
             logits.astype(jnp.float32), labels
         ).mean()
 
-    def _attend(self, name: str, x: Array) -> Array:
+    def _attend(self, name: str, x: Array) -> Branch:
         config, kind = self.config, self.variant.attention
         function: Callable[..., Array] = linen.dot_product_attention
         mask = None
@@ -101,7 +105,8 @@ class Transformer(linen.Module):
             function = functools.partial(function, is_causal=config.causal)
         elif config.causal:
             mask = jnp.tri(config.length, dtype=bool)[None, None]
-        return linen.MultiHeadDotProductAttention(
+        layers = jaxops.linen if self.variant.fused else linen
+        layer = layers.MultiHeadDotProductAttention(
             config.heads,
             dtype=config.dtype,
             dropout_rate=self.variant.rate,
@@ -109,17 +114,26 @@ class Transformer(linen.Module):
             deterministic=False,
             attention_fn=function,
             name=name,
-        )(x, mask=mask)
+        )
+        return layer(x, defer_bias=True) if self.variant.fused else (layer(x, mask=mask), None)
+
+    def _dense(self, name: str, x: Array) -> Branch:
+        options = dict(features=self.config.width, dtype=self.config.dtype, name=name)
+        if self.variant.fused:
+            return jaxops.linen.Dense(**options)(x, defer_bias=True)
+        return linen.Dense(**options)(x), None
 
     def _dense_gelu(self, name: str, x: Array, width: int) -> Array:
         if self.variant.fused:
             return jaxops.linen.DenseActivation(width, dtype=self.config.dtype, name=name)(x)
         return jax.nn.gelu(linen.Dense(width, dtype=self.config.dtype, name=name)(x))
 
-    def _add_norm(self, name: str, x: Array, residual: Array | None, rate: float) -> Array:
+    def _add_norm(
+        self, name: str, x: Array, residual: Array | None, rate: float, bias: Array | None = None
+    ) -> Array:
         if self.variant.fused:
             layer = jaxops.linen.DropoutAddLayerNorm(rate, deterministic=False, name=name)
-            return layer(x, residual)[0]
+            return layer(x, residual, input_bias=bias)[0]
         x = linen.Dropout(rate, deterministic=False)(x)
         norm = linen.LayerNorm(dtype=self.config.dtype, name=name)
         return norm(x if residual is None else x + residual)

@@ -1,14 +1,18 @@
 """Layers for Flax linen. They need the `flax` extra."""
 
 from jaxops._attention_fn import attention_fn
-from jaxops.linen._dense import DenseActivation
+from jaxops.linen._attention import MultiHeadAttention, MultiHeadDotProductAttention
+from jaxops.linen._dense import Dense, DenseActivation
 from jaxops.linen._dropout import Dropout
 from jaxops.linen._norm import DropoutAddLayerNorm, DropoutAddRMSNorm
 
 __all__ = [
+    "Dense",
     "DenseActivation",
     "Dropout",
     "DropoutAddLayerNorm",
     "DropoutAddRMSNorm",
+    "MultiHeadAttention",
+    "MultiHeadDotProductAttention",
     "attention_fn",
 ]

@@ -1,4 +1,4 @@
-"""A dense layer with its activation and dropout, for Flax linen."""
+"""Dense layers that leave their bias to a fused op, for Flax linen."""
 
 from typing import Any
 
@@ -7,6 +7,15 @@ from flax import linen
 from jax import lax
 
 import jaxops
+
+
+class Dense(linen.Dense):
+    """`flax.linen.Dense`, which can leave its bias to the norm that follows it."""
+
+    @linen.compact
+    def __call__(self, inputs: jax.Array, *, defer_bias: bool = False) -> Any:
+        """With `defer_bias`, returns `(product, bias)`, which a norm sums as its `input_bias`."""
+        return _product_and_bias(self, inputs) if defer_bias else super().__call__(inputs)
 
 
 class DenseActivation(linen.Dense):
@@ -27,18 +36,7 @@ class DenseActivation(linen.Dense):
         self, inputs: jax.Array, deterministic: bool | None = None, rng: jax.Array | None = None
     ) -> jax.Array:
         """Applies the layer. Dropout takes `rng`, or else a key from `rng_collection`."""
-        shape = inputs.shape[-1], self.features
-        kernel: Any = self.param("kernel", self.kernel_init, shape, self.param_dtype)
-        bias = None
-        if self.use_bias:
-            bias = self.param("bias", self.bias_init, shape[1:], self.param_dtype)
-        inputs, kernel, bias = self.promote_dtype(inputs, kernel, bias, dtype=self.dtype)  # type: ignore[assignment]
-        dot = (
-            self.dot_general_cls() if self.dot_general_cls else self.dot_general or lax.dot_general
-        )
-        product = dot(
-            inputs, kernel, (((inputs.ndim - 1,), (0,)), ((), ())), precision=self.precision
-        )
+        product, bias = _product_and_bias(self, inputs)
         key, rate = None, 0.0
         if self.dropout_rate and not linen.merge_param(
             "deterministic", self.deterministic, deterministic
@@ -48,3 +46,16 @@ class DenseActivation(linen.Dense):
         return jaxops.bias_activation_dropout(
             key, product, bias, rate, self.activation, negative_slope=self.negative_slope
         )
+
+
+def _product_and_bias(layer: linen.Dense, inputs: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+    """The bias keeps its dtype: the kernels read it as it is, and casts would cost launches."""
+    shape = inputs.shape[-1], layer.features
+    kernel: Any = layer.param("kernel", layer.kernel_init, shape, layer.param_dtype)
+    bias = None
+    if layer.use_bias:
+        bias = layer.param("bias", layer.bias_init, shape[1:], layer.param_dtype)
+    inputs, kernel, _ = layer.promote_dtype(inputs, kernel, bias, dtype=layer.dtype)  # type: ignore[assignment]
+    dot = layer.dot_general_cls() if layer.dot_general_cls else layer.dot_general or lax.dot_general
+    dimensions = ((inputs.ndim - 1,), (0,)), ((), ())
+    return dot(inputs, kernel, dimensions, precision=layer.precision), bias

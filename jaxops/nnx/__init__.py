@@ -1,14 +1,17 @@
 """Layers for Flax NNX. They need the `flax` extra."""
 
 from jaxops._attention_fn import attention_fn
+from jaxops.nnx._attention import MultiHeadAttention
 from jaxops.nnx._dropout import Dropout
-from jaxops.nnx._linear import LinearActivation
+from jaxops.nnx._linear import Linear, LinearActivation
 from jaxops.nnx._norm import DropoutAddLayerNorm, DropoutAddRMSNorm
 
 __all__ = [
     "Dropout",
     "DropoutAddLayerNorm",
     "DropoutAddRMSNorm",
+    "Linear",
     "LinearActivation",
+    "MultiHeadAttention",
     "attention_fn",
 ]

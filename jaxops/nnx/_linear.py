@@ -1,4 +1,4 @@
-"""A linear layer with its activation and dropout, for Flax NNX."""
+"""Linear layers that leave their bias to a fused op, for Flax NNX."""
 
 from typing import Any
 
@@ -7,6 +7,18 @@ from flax import nnx
 
 import jaxops
 from jaxops.nnx._dropout import Dropout, KeySource, is_deterministic, next_key
+
+
+class Linear(nnx.Linear):
+    """`flax.nnx.Linear`, which can leave its bias to the norm that follows it."""
+
+    def __call__(
+        self, inputs: jax.Array, out_sharding: Any = None, *, defer_bias: bool = False
+    ) -> Any:
+        """With `defer_bias`, returns `(product, bias)`, which a norm sums as its `input_bias`."""
+        if defer_bias:
+            return _product_and_bias(self, inputs, out_sharding)
+        return super().__call__(inputs, out_sharding)
 
 
 class LinearActivation(nnx.Linear):
@@ -41,19 +53,23 @@ class LinearActivation(nnx.Linear):
         rngs: KeySource | None = None,
     ) -> jax.Array:
         """Applies the layer. `deterministic` and `rngs` override those of its `dropout`."""
-        bias = None if self.bias is None else self.bias[...]
-        inputs, kernel, bias = self.promote_dtype(
-            (inputs, self.kernel[...], bias), dtype=self.dtype
-        )
-        options = dict(precision=self.precision, out_sharding=out_sharding)
-        if self.preferred_element_type is not None:
-            options["preferred_element_type"] = self.preferred_element_type
-        product = self.dot_general(
-            inputs, kernel, (((inputs.ndim - 1,), (0,)), ((), ())), **options
-        )
+        product, bias = _product_and_bias(self, inputs, out_sharding)
         key, rate = None, 0.0
         if self.dropout and self.dropout.rate and not is_deterministic(self.dropout, deterministic):
             key, rate = next_key(self.dropout, rngs), self.dropout.rate
         return jaxops.bias_activation_dropout(
             key, product, bias, rate, self.activation, negative_slope=self.negative_slope
         )
+
+
+def _product_and_bias(
+    layer: nnx.Linear, inputs: jax.Array, out_sharding: Any
+) -> tuple[jax.Array, jax.Array | None]:
+    """The bias keeps its dtype: the kernels read it as it is, and casts would cost launches."""
+    bias = None if layer.bias is None else layer.bias[...]
+    inputs, kernel, _ = layer.promote_dtype((inputs, layer.kernel[...], bias), dtype=layer.dtype)
+    options = dict(precision=layer.precision, out_sharding=out_sharding)
+    if layer.preferred_element_type is not None:
+        options["preferred_element_type"] = layer.preferred_element_type
+    dimensions = ((inputs.ndim - 1,), (0,)), ((), ())
+    return layer.dot_general(inputs, kernel, dimensions, **options), bias

@@ -1,0 +1,81 @@
+"""The projections around self-attention, for the attention layers of NNX and linen."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxops._attention_fn import attention_fn
+
+# A kernel and its bias, which may be None.
+Weights = tuple[jax.Array, Any]
+
+
+def can_merge(layer: Any, query: Any, key: Any, value: Any) -> bool:
+    """Whether one product can stand for the layer's three, with nothing between it and jaxops."""
+    function = layer.attention_fn
+    function = function.func if isinstance(function, functools.partial) else function
+    return (
+        function is attention_fn
+        and (value is None if key is None else key is query)
+        and (value is None or value is query)
+        and not (layer.normalize_qk or layer.qkv_dot_general or layer.qkv_dot_general_cls)
+        and not (layer.out_dot_general or layer.out_dot_general_cls)
+    )
+
+
+def attend(
+    layer: Any,
+    x: jax.Array,
+    inward: Sequence[Weights],
+    outward: Weights,
+    *,
+    defer_bias: bool,
+    out_sharding: Any = None,
+    **options: Any,
+) -> Any:
+    """The layer's result. `inward` projects to query, key and value; `options` go to attention."""
+    kernels, biases = zip(*inward, strict=True)
+    dtype = _dtype(layer, x, *kernels, *biases)
+    # The heads keep a dimension of their own, so that they can stay sharded.
+    kernel = jnp.stack([kernel.astype(dtype) for kernel in kernels], axis=1)
+    packed = jnp.tensordot(x.astype(dtype), kernel, 1, precision=layer.precision)
+    if biases[0] is not None:
+        packed += jnp.expand_dims(jnp.stack(biases).astype(dtype), range(x.ndim - 1))
+    heads = layer.attention_fn(
+        packed,
+        dropout_rate=layer.dropout_rate,
+        broadcast_dropout=layer.broadcast_dropout,
+        dtype=layer.dtype,
+        precision=layer.precision,
+        **options,
+    )
+
+    # With a matrix for a kernel, XLA needs no transpose for the kernel's gradient.
+    kernel, bias = outward
+    dtype = _dtype(layer, heads, kernel, bias)
+    product = jnp.dot(
+        lax.collapse(heads.astype(dtype), heads.ndim - 2),
+        lax.collapse(kernel.astype(dtype), 0, 2),
+        precision=layer.precision,
+        out_sharding=out_sharding,
+    )
+    if defer_bias:
+        return product, bias
+    return product if bias is None else product + lax.broadcast_to_rank(bias.astype(dtype), x.ndim)
+
+
+def unmerged(layer: Any, call: Callable[[], jax.Array], defer_bias: bool) -> Any:
+    """Runs Flax's own code. That adds the bias, so the deferred one is zero."""
+    out = call()
+    if not defer_bias:
+        return out
+    return out, jnp.zeros(out.shape[-1], layer.param_dtype) if layer.use_bias else None
+
+
+def _dtype(layer: Any, *arrays: jax.Array | None) -> DTypeLike:
+    return layer.dtype or jnp.result_type(*(x for x in arrays if x is not None))
