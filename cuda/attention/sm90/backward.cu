@@ -37,7 +37,7 @@ struct Shared {
   };
   using Keys = Ring<SharedTile<kBlockRows, kHead>, kKeyStages>;
   using Values = Ring<SharedTile<kBlockRows, kHead>, 1>;
-  using Steps = Ring<Step, 2, kDropout>;
+  using Steps = Ring<Step, 2, true>;
   using Exchange = Ring<SharedTile<kBlockRows, kQueries>, 2>;
 
   SharedTile<kBlockRows, kHead> key[kKeyStages], value[1];

@@ -63,7 +63,7 @@ inline CUtensorMap tensor_map(const Problem& p, const void* data, int length, in
 
 // kStages slots that pass from writers to the consumer warps and back. Both sides number their
 // uses of the ring from 0. One lane signals for its warp, unless kEveryLane: racecheck does not
-// follow such a signal, and reports races on data that threads both write and read.
+// follow such a signal, and reports races on data that threads read themselves, not by wgmma.
 template <class Slot, int kStages, bool kEveryLane = false>
 class Ring {
  public:
