@@ -71,6 +71,7 @@ def run_all(only: str, path: Path | None, traces: Path | None) -> None:
         if traces:
             traced |= {traces / re.sub(r"\W+", "-", f"{model} {n}"): t for n, t in trainers.items()}
     for folder, trainer in traced.items():  # Afterwards, so that the profiler slows no timing.
+        trainer.train(2)  # Compiling another model has evicted its CUDA graph.
         with jax.profiler.trace(folder):
             trainer.train(1)
 
