@@ -44,9 +44,10 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         inputs = inputs_q, inputs_k, inputs_v
         # Flax's call would override an `is_causal` that is bound to the function.
         is_causal = is_causal or getattr(self.attention_fn, "keywords", {}).get("is_causal", False)
-        options: dict[str, Any] = dict(mask=mask, is_causal=is_causal, out_sharding=out_sharding)
         deterministic = self.deterministic if deterministic is None else deterministic
         decode = self.decode if decode is None else decode
+        is_causal = is_causal and not decode  # The cache brings its own mask.
+        options: dict[str, Any] = dict(mask=mask, is_causal=is_causal, out_sharding=out_sharding)
         stream = rngs.dropout if isinstance(rngs, nnx.Rngs) else self.rngs if rngs is None else rngs
         drops = self.dropout_rate > 0 and not deterministic
         projections = self.query, self.key, self.value, self.out
