@@ -29,12 +29,13 @@ test: setup
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest \
 	  -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
 
-# With XLA's own allocator, a read past the end of a buffer would land in its pool unseen.
+# With XLA's own allocator, a read past the end of a buffer would land in its pool unseen. On a busy
+# machine JAX starts too late for the sanitizer's default timeout.
 sanitize: setup
 	for tool in memcheck racecheck; do \
 	  XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool $$tool --error-exitcode 1 \
 	    --target-processes application-only --kernel-name kns=jaxops --report-api-errors no \
-	    $(BIN)/python -m pytest tests/test_kernels.py $(ARGS) || exit; \
+	    --launch-timeout 300 $(BIN)/python -m pytest tests/test_kernels.py $(ARGS) || exit; \
 	done
 
 lint: setup $(VENV)/installed-lint
