@@ -1,6 +1,9 @@
 """The benchmark harness, on tiny cases. Nothing here asserts a speed."""
 
+import functools
 import json
+import os
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +13,9 @@ import pytest
 from benchmarks import __main__ as command
 from benchmarks import measure, report, suites
 from benchmarks.case import Case, External, Sweep, stock_both
+from benchmarks.peers import Problem
+from benchmarks.suites import attention
+from tests.helpers import lowered_text
 
 
 def test_both_gives_the_output_and_the_chosen_gradients():
@@ -71,6 +77,15 @@ def test_a_suite_has_distinct_names_and_traces(suite):
     for case in cases[:1] + cases[-1:]:
         ours = next(iter(case.variants.values()))
         assert jax.tree.leaves(jax.eval_shape(ours, *jax.eval_shape(case.inputs)))
+
+
+def test_the_ampere_kernels_are_forced_without_writing_the_environment():
+    problem = Problem(1, 128, 1, 64, causal=False, rate=0.1, backward=False)
+    x = jnp.zeros(problem.shape, jnp.bfloat16)
+    function = functools.partial(attention.attend_sm80, problem)
+    with mock.patch.object(os, "putenv") as putenv:
+        assert "kernels = 80" in lowered_text(function, "cuda", jax.random.key(0), x, x, x)
+    putenv.assert_not_called()
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,9 @@ def attend(problem: Problem, key: Array, *qkv: Any) -> Array:
 
 
 def attend_sm80(problem: Problem, key: Array, *qkv: Any) -> Array:
-    with mock.patch.dict(os.environ, JAXOPS_ATTENTION_KERNELS="sm80"):
+    # Only Python's view changes. Writing the real environment crashes the threads that are
+    # compiling other cases, since XLA reads it without a lock.
+    with mock.patch("os.environ", os.environ | {"JAXOPS_ATTENTION_KERNELS": "sm80"}):
         return attend(problem, key, *qkv)
 
 
