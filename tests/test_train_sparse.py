@@ -19,7 +19,8 @@ def run(*options):
     command = [sys.executable, train_sparse.__file__, "--steps=100", "--cpu-devices=2", *options]
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
     output = subprocess.check_output(command, env=environment, text=True, timeout=600)
-    title, _, *rows = [line for line in output.splitlines() if line and "Gloo" not in line]
+    # Before the title, each rank of Gloo announces itself, and their lines interleave.
+    title, _, *rows = output[output.index("Training") :].splitlines()
     return title, np.loadtxt([row.replace(",", "") for row in rows])
 
 
