@@ -73,10 +73,11 @@ struct Evaluate {
   };
 
   static void launch(Call& call) {
-    const Buffer y = call.output("y");
-    Evaluate op{{}, Output::read(y)};
-    for (Input& input : op.inputs) input = Input::read(call.input("operand"), y.size);
-    map<kArity == 1 ? 2 : 1>(call, y, op);
+    const char* const names[] = {"x", "y", "z"};
+    const Buffer out = call.output("out");
+    Evaluate op{{}, Output::read(out)};
+    for (int n = 0; n < kArity; ++n) op.inputs[n] = Input::read(call.input(names[n]), out.size);
+    map<kArity == 1 ? 2 : 1>(call, out, op);
   }
 
   __device__ Loaded load(auto site) const {

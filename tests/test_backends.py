@@ -103,17 +103,34 @@ def test_the_default_on_a_gpu_is_cuda():
     assert backends.explain_default()[0] == "cuda"
 
 
+def call_by_name(**operands):
+    results = dict(y=jax.ShapeDtypeStruct((8,), np.float32))
+
+    def call(*arrays):
+        named = dict(zip(operands, arrays, strict=True))
+        return extension.call("apply_dropout_mask", results, named)["y"]
+
+    return jax.jit(jax.vmap(call))(*(x[None] for x in operands.values())).block_until_ready()[0]
+
+
+RATE, X, MASK = np.float32([0.5]), np.arange(8, dtype=np.float32), np.arange(8) % 2 == 0
+
+
+@pytest.mark.gpu
+def test_handlers_take_buffers_in_any_order():
+    np.testing.assert_array_equal(call_by_name(mask=MASK, x=X, rate=RATE), 2 * X * MASK)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("operands", "message"),
     [
-        ([np.ones(1, np.float32), np.ones(8, np.float32)], "mask is missing"),
-        ([np.ones(1, np.float32), np.ones(8, np.float32), np.ones(4, bool)], "8 elements, got 4"),
-        ([np.ones(1, np.float32), np.ones(8, np.int32), np.ones(8, bool)], "x has a dtype"),
+        (dict(rate=RATE, x=X), "the input mask is missing"),
+        (dict(rate=RATE, x=X, mask=MASK, bias=X), "did not take the input bias"),
+        (dict(rate=RATE, x=X, mask=MASK[:4]), "8 elements, got 4"),
+        (dict(rate=RATE, x=X.astype(np.int32), mask=MASK), "x has a dtype"),
     ],
 )
 def test_handlers_check_their_buffers(operands, message):
-    results = [jax.ShapeDtypeStruct((8,), np.float32)]
-    batched = jax.vmap(lambda *xs: extension.call("apply_dropout_mask", results, *xs)[0])
     with pytest.raises(jax.errors.JaxRuntimeError, match=message):
-        jax.jit(batched)(*(x[None] for x in operands)).block_until_ready()
+        call_by_name(**operands)

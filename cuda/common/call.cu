@@ -1,5 +1,7 @@
 // Adapts XLA's foreign function interface to the Call that handlers take.
+#include <algorithm>
 #include <stdexcept>
+#include <string_view>
 
 #include "common/call.h"
 #include "xla/ffi/api/ffi.h"
@@ -44,18 +46,65 @@ T value_of(ffi::ErrorOr<T> found, const char* name) {
   return *found;
 }
 
+// The names of a call's inputs or outputs, separated by spaces, and which of them have been taken.
+class Names {
+ public:
+  Names(const char* kind, std::string_view list, size_t count) : kind_(kind), count_(count) {
+    require(count <= kMaxCount, "a call may have 64 inputs and 64 outputs");
+    for (size_t i = 0; i < count; ++i) {
+      names_[i] = list.substr(0, list.find(' '));
+      require(!names_[i].empty(), "every buffer must have a name");
+      list.remove_prefix(std::min(names_[i].size() + 1, list.size()));
+    }
+    require(list.empty(), "every name must have a buffer");
+  }
+
+  // The position of a buffer.
+  size_t take(const char* name) {
+    const size_t index = std::find(names_, names_ + count_, std::string_view(name)) - names_;
+    if (index == count_) fail(std::string("the ") + kind_ + " " + name + " is missing");
+    taken_ |= uint64_t{1} << index;
+    return index;
+  }
+
+  void require_all_taken() const {
+    for (size_t i = 0; i < count_; ++i) {
+      if (taken_ >> i & 1) continue;
+      fail(std::string("the handler did not take the ") + kind_ + " " + std::string(names_[i]));
+    }
+  }
+
+ private:
+  static constexpr size_t kMaxCount = 64;
+
+  const char* kind_;
+  size_t count_;
+  std::string_view names_[kMaxCount];
+  uint64_t taken_ = 0;
+};
+
 class XlaCall final : public Call {
  public:
   XlaCall(cudaStream_t stream, ffi::RemainingArgs inputs, ffi::RemainingRets outputs,
           ffi::Dictionary attributes)
-      : stream_(stream), inputs_(inputs), outputs_(outputs), attributes_(attributes) {}
+      : stream_(stream),
+        inputs_(inputs),
+        outputs_(outputs),
+        attributes_(attributes),
+        input_names_("input", attribute<std::string_view>("input_names"), inputs.size()),
+        output_names_("output", attribute<std::string_view>("output_names"), outputs.size()) {}
+
+  void require_all_taken() const {
+    input_names_.require_all_taken();
+    output_names_.require_all_taken();
+  }
 
   cudaStream_t stream() const override { return stream_; }
   Buffer input(const char* name) override {
-    return describe(name, value_of(inputs_.get<ffi::AnyBuffer>(next_input_++), name));
+    return describe(name, value_of(inputs_.get<ffi::AnyBuffer>(input_names_.take(name)), name));
   }
   Buffer output(const char* name) override {
-    return describe(name, *value_of(outputs_.get<ffi::AnyBuffer>(next_output_++), name));
+    return describe(name, *value_of(outputs_.get<ffi::AnyBuffer>(output_names_.take(name)), name));
   }
   int64_t integer(const char* name) const override { return attribute<int64_t>(name); }
   float real(const char* name) const override { return attribute<float>(name); }
@@ -85,7 +134,7 @@ class XlaCall final : public Call {
   ffi::RemainingArgs inputs_;
   ffi::RemainingRets outputs_;
   ffi::Dictionary attributes_;
-  size_t next_input_ = 0, next_output_ = 0;
+  Names input_names_, output_names_;
   int64_t batch_ = 0;
 };
 
@@ -97,6 +146,7 @@ ffi::Error run_current(cudaStream_t stream, ffi::RemainingArgs inputs, ffi::Rema
     XlaCall call(stream, inputs, outputs, attributes);
     current_handler(call);
     check(cudaGetLastError());
+    call.require_all_taken();
     return ffi::Error::Success();
   } catch (const std::invalid_argument& error) {
     return ffi::Error::InvalidArgument(std::string("jaxops: ") + error.what());

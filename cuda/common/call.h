@@ -56,7 +56,9 @@ struct Buffer {
   void* checked(DType expected_dtype, int64_t expected_size) const;
 };
 
-// One call of a handler. Buffers are taken in order, and all have the same `batch`.
+// One call of a handler. Buffers are taken in any order, by the names that `extension.call` gave
+// them, and all have the same `batch`. The call fails if the handler asks for a buffer that was not
+// passed, or returns without having asked for one that was.
 class Call {
  public:
   virtual cudaStream_t stream() const = 0;

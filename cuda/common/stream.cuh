@@ -110,7 +110,7 @@ class ItemStream {
   uint64_t base_;
 };
 
-// A stream and a rate: the first three operands of every kernel that drops elements.
+// A stream and a rate: the operands of every kernel that drops elements.
 struct DropoutArgs {
   StreamArgs stream;
   const float* rates;

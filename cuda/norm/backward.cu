@@ -256,10 +256,10 @@ void dropout_add_norm_backward(Call& call) {
   const Buffer row_means = call.input("row_means");
   const Buffer dx = call.output("dx"), dresidual = call.output("dresidual");
   const Problem problem = Problem::read(call, dropout, sum);
-  Gradients gradients;
-  for (float*& gradient : gradients.of) {
-    gradient = data<float>(call.output("a parameter's gradient"), problem.width);
-  }
+  const auto vector = [&](const char* name) {
+    return data<float>(call.output(name), problem.width);
+  };
+  const Gradients gradients{{vector("dscale"), vector("dshift"), vector("dbias")}};
   const Buffer scratch = call.output("partial");
   float* const partial = data<float>(scratch, scratch.dim(0) * kParameters * problem.width);
 

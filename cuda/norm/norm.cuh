@@ -8,7 +8,7 @@ namespace jaxops::norm {
 
 using namespace rowwise;
 
-// The first operands and the attributes of both handlers.
+// The dropout and the attributes of both handlers.
 struct Problem {
   DropoutArgs dropout;
   bool drops;

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 
 def _load() -> ModuleType | ImportError:
@@ -59,27 +60,39 @@ def problem() -> str | None:
 
 
 def call(
-    name: str,
-    results: Sequence[jax.ShapeDtypeStruct | None],
-    *operands: jax.Array | None,
-    aliases: Mapping[int, int] | None = None,
+    handler: str,
+    results: Mapping[str, Any],
+    operands: Mapping[str, ArrayLike | None],
+    *,
+    aliases: Mapping[str, str] | None = None,
     **attributes: int | float | Sequence[int],
-) -> list[jax.Array]:
-    """Calls a handler from a kernel's `cuda` function.
+) -> dict[str, jax.Array]:
+    """Calls a handler from a kernel's `cuda` function, and returns the results that aren't None.
 
-    The handler sees one more leading dimension on every buffer, the one that vmap maps over,
-    and an empty buffer for each None. `aliases` maps operands to the results that overwrite them.
+    A result's type is anything with a shape and a dtype. The handler takes each buffer by its name
+    here, and must take them all. It sees one more leading dimension on every buffer, the one that
+    vmap maps over, and an empty buffer for each None. `aliases` maps operands to the results that
+    overwrite them.
     """
     absent = np.zeros(0, np.uint8)
-    types = [absent if result is None else result for result in results]
+    types = [absent if result is None else result for result in results.values()]
     function = jax.ffi.ffi_call(
-        f"jaxops_{name}",
+        f"jaxops_{handler}",
         [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in types],
         vmap_method="broadcast_all",
-        input_output_aliases=dict(aliases or {}),
+        input_output_aliases={
+            list(operands).index(operand): list(results).index(result)
+            for operand, result in (aliases or {}).items()
+        },
     )
     encoded = {
         key: np.float32(value) if isinstance(value, float) else np.asarray(value, np.int64)[()]
         for key, value in attributes.items()
     }
-    return list(function(*(absent if x is None else x for x in operands), **encoded))
+    filled = function(
+        *(absent if x is None else x for x in operands.values()),
+        input_names=" ".join(operands),
+        output_names=" ".join(results),
+        **encoded,
+    )
+    return {name: x for name, x in zip(results, filled, strict=True) if results[name] is not None}

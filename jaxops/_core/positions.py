@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -94,7 +93,7 @@ class Positions:
             )
         )
 
-    def for_cuda(self, stream: Stream) -> tuple[list[jax.Array], dict[str, Any]]:
+    def for_cuda(self, stream: Stream) -> tuple[dict[str, Any], dict[str, Any]]:
         """The two operands and the attributes that `StreamArgs::read` takes."""
         merged = self.merged()
         if len(merged.shape) > _MAX_CUDA_RANK:
@@ -105,7 +104,7 @@ class Positions:
         # a small op. With one word inverted, the usual zeros stay a constant.
         base = jnp.stack([self.base.low, ~(U32(0) if self.base.high is None else self.base.high)])
         attributes = dict(extents=merged.shape, strides=merged.strides, alignment=self.alignment)
-        return [stream.seed, jnp.concatenate([stream.offset, base])], attributes
+        return dict(seed=stream.seed, offset=jnp.concatenate([stream.offset, base])), attributes
 
 
 def _iota(size: int, shape: Sequence[int]) -> Any:

@@ -13,8 +13,8 @@ from jaxops._ops.activation.xla import Activation, Drop
 
 def _settings(
     shard: Shard, drop: Drop | None, x: jax.Array, activation: Activation
-) -> tuple[list[jax.Array], dict[str, Any]]:
-    """The operands before `x`, and the attributes, as `with_inputs` reads them."""
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dropout's operands, and the attributes, as `with_inputs` reads them."""
     checks.kernel_floats(x)
     attributes = dict(
         drops=drop is not None,
@@ -22,9 +22,9 @@ def _settings(
         negative_slope=activation.negative_slope,
     )
     if drop is None:
-        return [], attributes
+        return {}, attributes
     address, layout = Positions.of(shard, x.shape).for_cuda(drop.stream)
-    return [*address, drop.rate], attributes | layout
+    return dict(address, rate=drop.rate), attributes | layout
 
 
 def forward(
@@ -37,11 +37,14 @@ def forward(
     in_place: bool,
 ) -> list[jax.Array]:
     dropout, attributes = _settings(shard, drop, x, activation)
-    operands = *dropout, x, row_vector(bias, x.dtype)
-    aliases = {len(dropout): 0} if in_place else None
-    return extension.call(
-        "bias_activation", shard.results, *operands, aliases=aliases, **attributes
+    found = extension.call(
+        "bias_activation",
+        dict(y=shard.results[0]),
+        dict(dropout, x=x, bias=row_vector(bias, x.dtype)),
+        aliases=dict(x="y") if in_place else None,
+        **attributes,
     )
+    return [found["y"]]
 
 
 def backward(
@@ -57,7 +60,7 @@ def backward(
     # Sums that nobody wants cost next to nothing over a single column, and spare a second kernel.
     width = x.shape[-1] if len(shard.results) > 1 else 1
     x = x.reshape(-1, width)
-    results = shard.results[0], partial_sums(x.shape)
-    operands = *dropout, x, row_vector(bias, x.dtype), dy
-    dx, sums = extension.call("bias_activation_backward", results, *operands, **attributes)
-    return [dx, finish_sums(sums, width)][: len(shard.results)]
+    results = dict(dx=shard.results[0], sums=partial_sums(x.shape))
+    operands = dict(dropout, x=x, bias=row_vector(bias, x.dtype), dy=dy)
+    found = extension.call("bias_activation_backward", results, operands, **attributes)
+    return [found["dx"], finish_sums(found["sums"], width)][: len(shard.results)]

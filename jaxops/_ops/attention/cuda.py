@@ -20,8 +20,9 @@ _MAX_SPLITS = 8
 
 def forward(shard: Shard, *, query: jax.Array, **problem: Any) -> list[jax.Array]:
     operands, attributes, _ = _problem(shard, query=query, **problem)
-    out, lse = extension.call("attention", [operands[0], shard.results[1]], *operands, **attributes)
-    return [out[..., : query.shape[-1]], lse]
+    results = dict(out=operands["query"], lse=shard.results[1])
+    found = extension.call("attention", results, operands, **attributes)
+    return [found["out"][..., : query.shape[-1]], found["lse"]]
 
 
 def backward(
@@ -35,12 +36,13 @@ def backward(
     **problem: Any,
 ) -> list[jax.Array]:
     operands, attributes, sign = _problem(shard, **problem)
-    (batch, queries, heads, size), (_, keys, kv_heads, _) = (x.shape for x in operands[:2])
+    batch, queries, heads, size = operands["query"].shape
+    _, keys, kv_heads, _ = operands["key"].shape
 
     # A reproducible pass lets no two blocks add to one address. So it keeps several copies of the
     # query gradient, enough to occupy the GPU, and leaves the bias gradient's sums to XLA.
     splits = min(-(-_BUSY_BLOCKS // (batch * kv_heads)), -(-keys // 128), _MAX_SPLITS)
-    types = [*operands[:3]]
+    types = [operands[name] for name in ("query", "key", "value")]
     if packed:
         types = [jax.ShapeDtypeStruct((batch, queries, 3, heads, size), out.dtype), None, None]
     count = 1 if packed else 3
@@ -50,22 +52,20 @@ def backward(
     width = max(64, 2 ** math.ceil(math.log2(size)))
     scratch = _float32(2, *rows), _float32(splits if reproducible else 1, *rows, width)
 
-    *gradients, bias_terms, _, _ = extension.call(
+    names = "dquery", "dkey", "dvalue", "dbias", "statistics", "dquery_sums"
+    found = extension.call(
         "attention_backward",
-        [*types, spread, *scratch],
-        *operands,
-        _pad_head(out),
-        lse,
-        _pad_head(dout),
+        dict(zip(names, [*types, spread, *scratch], strict=True)),
+        dict(operands, out=_pad_head(out), lse=lse, dout=_pad_head(dout)),
         reproducible=reproducible,
         **attributes,
     )
-    results = [x[..., : out.shape[-1]] for x in gradients[:count]]
+    results = [found[name][..., : out.shape[-1]] for name in names[:count]]
     if sign != 1:  # and so not packed
         results[0] *= sign
     if dbias is not None:
         summed = tuple(dim for dim, n in enumerate(dbias.shape) if n == 1)
-        results.append(bias_terms.sum(summed, keepdims=True))
+        results.append(found["dbias"].sum(summed, keepdims=True))
     return results
 
 
@@ -87,7 +87,7 @@ def _problem(
     window: tuple[int | None, int | None],
     broadcast_dropout: bool,
     kernels: str | None,
-) -> tuple[list[Any], dict[str, Any], int]:
+) -> tuple[dict[str, Any], dict[str, Any], int]:
     """What `read_problem` takes, and the sign of the scale, which goes into the query."""
     batch, _, heads, size = query.shape
     if query.dtype not in (jnp.bfloat16, jnp.float16):
@@ -103,11 +103,20 @@ def _problem(
     if stream is not None:
         origin = jnp.array([shard.origin(0, batch), shard.origin(2, heads)], jnp.uint32)
         seed, place = stream.seed, jnp.concatenate([stream.offset, origin])
-    operands = [
-        *map(_pad_head, (query if sign == 1 else query * sign, key, value)),
-        same_or_float32(bias, query.dtype),
-        *(mask, query_lengths, key_lengths, query_segments, key_segments, seed, place, rate),
-    ]
+    operands = dict(
+        query=_pad_head(query if sign == 1 else query * sign),
+        key=_pad_head(key),
+        value=_pad_head(value),
+        bias=same_or_float32(bias, query.dtype),
+        mask=mask,
+        query_lengths=query_lengths,
+        key_lengths=key_lengths,
+        query_segments=query_segments,
+        key_segments=key_segments,
+        seed=seed,
+        place=place,
+        rate=rate,
+    )
     left, right = (_MAX_LENGTH if reach is None else reach for reach in window)
     attributes = dict(
         scale=float(abs(scale) or 1),

@@ -21,6 +21,11 @@ def run(
 ) -> list[jax.Array]:
     checks.kernel_floats(probs)
     place = jnp.concatenate([stream.offset, mask.corner(shard, start, transposed)])
-    operands = stream.seed, place, rate, probs
-    flags = dict(transposed=transposed, in_sign_bit=in_sign_bit)
-    return extension.call("attention_dropout", shard.results, *operands, aliases=None, **flags)
+    found = extension.call(
+        "attention_dropout",
+        dict(out=shard.results[0]),
+        dict(seed=stream.seed, place=place, rate=rate, probs=probs),
+        transposed=transposed,
+        in_sign_bit=in_sign_bit,
+    )
+    return [found["out"]]

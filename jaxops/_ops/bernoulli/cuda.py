@@ -13,4 +13,5 @@ def sample(shard: Shard, *, stream: Stream, p: jax.Array) -> list[jax.Array]:
     shape = shard.results[0].shape
     address, layout = Positions.of(shard, shape).for_cuda(stream)
     p = p.astype(checks.compute_dtype(p.dtype)) if p.size == 1 else jnp.broadcast_to(p, shape)
-    return extension.call("bernoulli", shard.results, *address, p, **layout)
+    results = dict(samples=shard.results[0])
+    return [extension.call("bernoulli", results, dict(address, p=p), **layout)["samples"]]

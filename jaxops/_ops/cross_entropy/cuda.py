@@ -13,7 +13,8 @@ def forward(
     shard: Shard, *, scores: jax.Array, labels: jax.Array, softmax: bool
 ) -> list[jax.Array]:
     operands = _operands(shard, scores, labels)
-    return extension.call("cross_entropy", shard.results, *operands, softmax=softmax)
+    results = dict(statistics=shard.results[0])
+    return [extension.call("cross_entropy", results, operands, softmax=softmax)["statistics"]]
 
 
 def backward(
@@ -26,17 +27,18 @@ def backward(
     softmax: bool,
     overwrite: bool,
 ) -> list[jax.Array]:
-    operands = *_operands(shard, scores, labels), statistics, cotangents
-    aliases = {0: 0} if overwrite else {}
-    return extension.call(
-        "cross_entropy_backward", shard.results, *operands, aliases=aliases, softmax=softmax
+    found = extension.call(
+        "cross_entropy_backward",
+        dict(gradient=shard.results[0]),
+        dict(_operands(shard, scores, labels), statistics=statistics, cotangents=cotangents),
+        aliases=dict(scores="gradient") if overwrite else None,
+        softmax=softmax,
     )
+    return [found["gradient"]]
 
 
-def _operands(
-    shard: Shard, scores: jax.Array, labels: jax.Array
-) -> tuple[jax.Array, jax.Array | None]:
+def _operands(shard: Shard, scores: jax.Array, labels: jax.Array) -> dict[str, jax.Array | None]:
     rowwise.check_cuda(scores)
     if labels.dtype == jnp.int32:
-        return scores, own_classes(shard, labels, scores.shape[-1])
-    return scores, same_or_float32(labels, scores.dtype)
+        return dict(scores=scores, labels=own_classes(shard, labels, scores.shape[-1]))
+    return dict(scores=scores, labels=same_or_float32(labels, scores.dtype))

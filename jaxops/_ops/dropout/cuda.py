@@ -22,24 +22,26 @@ def forward(
 ) -> list[jax.Array]:
     checks.kernel_floats(x)
     address, layout = Positions.of(shard, x.shape, broadcast_dims).for_cuda(stream)
-    sides = row_vector(bias, x.dtype), same_or_float32(residual, x.dtype)
-    return extension.call("dropout", shard.results, *address, rate, x, *sides, **layout)
+    bias, residual = row_vector(bias, x.dtype), same_or_float32(residual, x.dtype)
+    operands = dict(address, rate=rate, x=x, bias=bias, residual=residual)
+    return [extension.call("dropout", dict(y=shard.results[0]), operands, **layout)["y"]]
 
 
 def backward(shard: Shard, *, stream: Stream, rate: jax.Array, dy: jax.Array) -> list[jax.Array]:
     checks.kernel_floats(dy)
     address, layout = Positions.of(shard, dy.shape).for_cuda(stream)
-    results = shard.results[0], partial_sums(dy.shape)
-    dx, sums = extension.call("dropout_backward", results, *address, rate, dy, **layout)
-    return [dx, finish_sums(sums, dy.shape[-1])]
+    results = dict(dx=shard.results[0], sums=partial_sums(dy.shape))
+    found = extension.call("dropout_backward", results, dict(address, rate=rate, dy=dy), **layout)
+    return [found["dx"], finish_sums(found["sums"], dy.shape[-1])]
 
 
 def mask(shard: Shard, *, stream: Stream, rate: jax.Array) -> list[jax.Array]:
     address, layout = Positions.of(shard, shard.results[0].shape).for_cuda(stream)
-    return extension.call("dropout_mask", shard.results, *address, rate, **layout)
+    results = dict(mask=shard.results[0])
+    return [extension.call("dropout_mask", results, dict(address, rate=rate), **layout)["mask"]]
 
 
 def apply(shard: Shard, *, x: jax.Array, mask: jax.Array, rate: jax.Array) -> list[jax.Array]:
     checks.kernel_floats(x)
-    mask = jnp.broadcast_to(mask, x.shape)
-    return extension.call("apply_dropout_mask", shard.results, rate, x, mask)
+    operands = dict(rate=rate, x=x, mask=jnp.broadcast_to(mask, x.shape))
+    return [extension.call("apply_dropout_mask", dict(y=shard.results[0]), operands)["y"]]

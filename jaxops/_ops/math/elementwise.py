@@ -84,10 +84,11 @@ def _pallas(shard: Shard, *, name: str, **operands: jax.Array) -> list[jax.Array
 def _cuda(shard: Shard, *, name: str, **operands: jax.Array) -> list[jax.Array]:
     checks.kernel_floats(*operands.values(), *shard.results)
     shape = shard.results[0].shape
-    arrays = (
-        _in_32_bits(x) if x.size == 1 else jnp.broadcast_to(x, shape) for x in operands.values()
-    )
-    return extension.call(f"math_{name}", shard.results, *arrays)
+    arrays = {
+        key: _in_32_bits(x) if x.size == 1 else jnp.broadcast_to(x, shape)
+        for key, x in operands.items()
+    }
+    return [extension.call(f"math_{name}", dict(out=shard.results[0]), arrays)["out"]]
 
 
 _KERNEL = Kernel("math", xla=_xla, pallas=_pallas, cuda=_cuda)

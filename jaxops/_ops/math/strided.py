@@ -84,7 +84,10 @@ def _cuda(shard: Shard, *, x: jax.Array, strides: tuple[int, ...]) -> list[jax.A
         raise UnsupportedError(
             f"a view may have {_MAX_CUDA_RANK} dimensions, got {len(view.shape)}."
         )
-    return extension.call("as_strided", shard.results, x, extents=view.shape, strides=view.strides)
+    found = extension.call(
+        "as_strided", dict(y=shard.results[0]), dict(x=x), extents=view.shape, strides=view.strides
+    )
+    return [found["y"]]
 
 
 KERNEL = Kernel("as_strided", xla=_xla, pallas=_pallas, cuda=_cuda)

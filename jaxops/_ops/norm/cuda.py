@@ -1,6 +1,7 @@
 """Calls the handlers in `cuda/norm/`."""
 
 import math
+from itertools import zip_longest
 from typing import Any
 
 import jax
@@ -34,12 +35,12 @@ def forward(
 ) -> list[jax.Array]:
     rowwise.check_cuda(x, residual)
     dropout, layout = _dropout(shard, stream, rate)
-    vectors = (row_vector(vector, x.dtype) for vector in (bias, scale, shift))
-    results = [*shard.results, None][:4]
-    found = extension.call(
-        "dropout_add_norm", results, *dropout, x, residual, *vectors, **layout, **attributes
-    )
-    return found[: len(shard.results)]
+    vectors = dict(bias=bias, scale=scale, shift=shift)
+    operands = dict(dropout, x=x, residual=residual)
+    operands |= {name: row_vector(vector, x.dtype) for name, vector in vectors.items()}
+    results = dict(zip_longest(("normed", "mean", "inverse_deviation", "sum"), shard.results))
+    found = extension.call("dropout_add_norm", results, operands, **layout, **attributes)
+    return list(found.values())
 
 
 @xla.for_split_rows(xla.backward)
@@ -58,34 +59,33 @@ def backward(
 ) -> list[jax.Array]:
     rowwise.check_cuda(total)
     dropout, layout = _dropout(shard, stream, rate)
-    operands = total, mean, inverse_deviation, row_vector(scale, dnormed.dtype), dnormed
+    scale = row_vector(scale, dnormed.dtype)
     row_means = None
     if total.shape[-1] > _MAX_REREAD:
-        unit, dunit = rows.unit_and_cotangent(*operands)
+        unit, dunit = rows.unit_and_cotangent(total, mean, inverse_deviation, scale, dnormed)
         row_means = jnp.concatenate([rows.row_mean(dunit), rows.row_mean(dunit * unit)], -1)
-    dxs, vectors = shard.results[:-3], shard.results[-3:]
-    results = [*[*dxs, None][:2], *vectors, _partial_sums(total.shape)]
+    operands = dict(dropout, sum=total, mean=mean, inverse_deviation=inverse_deviation, scale=scale)
+    operands |= dict(dnormed=dnormed, dsum=dtotal, row_means=row_means)
+    results = dict(zip_longest(("dx", "dresidual"), shard.results[:-3]))
+    results |= zip(("dscale", "dshift", "dbias"), shard.results[-3:], strict=True)
+    results["partial"] = _partial_sums(total.shape)
     found = extension.call(
-        "dropout_add_norm_backward",
-        results,
-        *(*dropout, *operands, dtotal, row_means),
-        **layout,
-        centred=centred,
+        "dropout_add_norm_backward", results, operands, **layout, centred=centred
     )
-    return [*found[: len(dxs)], *found[2:-1]]
+    del found["partial"]
+    return list(found.values())
 
 
 def _dropout(
     shard: Shard, stream: Stream | None, rate: jax.Array | None
-) -> tuple[list[Any], dict[str, Any]]:
-    """The first operands, and attributes. Without dropout they hold constants that go unused."""
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dropout's operands, and attributes. Without dropout they are unused constants."""
     unused = np.arange(2, dtype=np.uint32)  # XLA would fill equal words with a kernel of its own
     address, layout = Positions.of(shard, shard.results[0].shape).for_cuda(
         stream or Stream(unused, unused)
     )
-    return [*address, np.float32(0) if rate is None else rate], layout | dict(
-        drops=rate is not None
-    )
+    address["rate"] = np.float32(0) if rate is None else rate
+    return address, dict(layout, drops=rate is not None)
 
 
 def _partial_sums(shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:

@@ -8,4 +8,4 @@ from jaxops._core.plan import Shard
 
 def row_max(shard: Shard, *, x: jax.Array) -> list[jax.Array]:
     rowwise.check_cuda(x)
-    return extension.call("row_max", shard.results, x)
+    return [extension.call("row_max", dict(y=shard.results[0]), dict(x=x))["y"]]

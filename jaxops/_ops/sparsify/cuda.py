@@ -22,21 +22,23 @@ def top_k(shard: Shard, *, x: jax.Array) -> list[jax.Array]:
 
 
 def threshold(shard: Shard, *, x: jax.Array, bound: jax.Array) -> list[jax.Array]:
-    return _select("sparsify_threshold", shard, x, bound, bins=0, longest=4096)
+    return _select("sparsify_threshold", shard, x, bins=0, longest=4096, bound=bound)
 
 
 def zero_below(shard: Shard, *, x: jax.Array, bound: jax.Array) -> list[jax.Array]:
     checks.kernel_floats(x)
-    return extension.call("sparsify_zero_below", shard.results, x, bound)
+    operands = dict(x=x, bound=bound)
+    return [extension.call("sparsify_zero_below", dict(y=shard.results[0]), operands)["y"]]
 
 
 def scatter(shard: Shard, *, values: jax.Array, indices: jax.Array) -> list[jax.Array]:
     checks.kernel_floats(values)
-    return extension.call("sparsify_scatter", shard.results, values, indices)
+    operands = dict(values=values, indices=indices)
+    return [extension.call("sparsify_scatter", dict(dense=shard.results[0]), operands)["dense"]]
 
 
 def _select(
-    name: str, shard: Shard, x: jax.Array, *rest: jax.Array, bins: int, longest: int
+    name: str, shard: Shard, x: jax.Array, *, bins: int, longest: int, **operands: jax.Array
 ) -> list[jax.Array]:
     checks.kernel_floats(x)
     segment_size = min(_SHORTEST * -(-x.size // (_SHORTEST * _SEGMENTS)), longest)
@@ -52,6 +54,9 @@ def _select(
         records=4 * segments,
         shortlists=segments * room * x.dtype.itemsize // 2,  # a value and as wide a position
     )
-    scratch = [jax.ShapeDtypeStruct((size,), jnp.uint32) for size in words.values()]
-    results = [*shard.results, *scratch]
-    return extension.call(name, results, x, *rest, segment_size=segment_size, room=room)[:3]
+    results = dict(zip(("values", "indices", "count"), shard.results, strict=True))
+    scratch = {key: jax.ShapeDtypeStruct((size,), jnp.uint32) for key, size in words.items()}
+    found = extension.call(
+        name, results | scratch, dict(operands, x=x), segment_size=segment_size, room=room
+    )
+    return [found[key] for key in results]
