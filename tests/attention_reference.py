@@ -38,20 +38,23 @@ def visibility(
     key_value_seq_lengths=None,
     local_window_size=None,
     segment_ids=None,
+    query_offset=0,
+    key_offset=0,
 ):
     q, k = np.arange(shape[2])[:, None], np.arange(shape[3])
+    ahead = k + np.reshape(key_offset, (-1, 1, 1, 1)) - q - np.reshape(query_offset, (-1, 1, 1, 1))
     visible = np.ones(shape, bool)
     if mask is not None:
         visible &= mask
     if is_causal:
-        visible &= k <= q
+        visible &= ahead <= 0
     if query_seq_lengths is not None:
         visible &= q < np.reshape(query_seq_lengths, (-1, 1, 1, 1))
     if key_value_seq_lengths is not None:
         visible &= k < np.reshape(key_value_seq_lengths, (-1, 1, 1, 1))
     if local_window_size is not None:
         left, right = (np.inf if n is None else n for n in np.broadcast_to(local_window_size, 2))
-        visible &= (q - left <= k) & (k <= q + right)
+        visible &= (-left <= ahead) & (ahead <= right)
     if segment_ids is not None:
         ours, theirs = segment_ids if isinstance(segment_ids, tuple) else [segment_ids] * 2
         visible &= ours[:, None, :, None] == theirs[:, None, None, :]
@@ -66,6 +69,9 @@ def attention(
     dout,
     *,
     scale=None,
+    logits_soft_cap=None,
+    sinks=None,
+    dlse=None,
     dropout_rate=0.0,
     seed=0,
     offset=0,
@@ -79,19 +85,31 @@ def attention(
     k, v = (f64(x).swapaxes(1, 2).repeat(group, 1) for x in (key, value))
     scale = size**-0.5 if scale is None else scale
 
-    scores = scale * q @ k.swapaxes(2, 3) + (0 if bias is None else f64(bias))
+    scores, slope = scale * q @ k.swapaxes(2, 3), 1.0
+    if logits_soft_cap is not None:
+        bounded = np.tanh(scores / logits_soft_cap)
+        scores, slope = logits_soft_cap * bounded, 1 - bounded**2
+    scores = scores + (0 if bias is None else f64(bias))
     scores = np.where(visibility(scores.shape, **limits), scores, -np.inf)
-    top = scores.max(-1, keepdims=True)
-    weights = np.exp(scores - np.where(np.isinf(top), 0, top))
-    total = np.maximum(weights.sum(-1, keepdims=True), 1e-300)
+    sink = -np.inf if sinks is None else f64(sinks)[:, None, None]
+    top = np.maximum(scores.max(-1, keepdims=True), sink)
+    weights, sunk = (np.exp(x - np.where(np.isinf(top), 0, top)) for x in (scores, sink))
+    total = np.maximum(weights.sum(-1, keepdims=True) + sunk, 1e-300)
     probs = weights / total
 
-    factor = 1.0
-    if dropout_rate:
-        shape = (1, 1, *scores.shape[2:]) if broadcast_dropout else scores.shape
-        factor = dropout_mask(seed, shape, dropout_rate, offset) / ((1 - dropout_rate) or 1)
+    factor = np.ones(scores.shape)
+    firsts = [np.broadcast_to(limits.get(x, 0), batch) for x in ("query_offset", "key_offset")]
+    for b in range(batch if dropout_rate else 0):
+        shape = (1, 1 if broadcast_dropout else heads, *scores.shape[2:])
+        start = (0 if broadcast_dropout else b, 0, firsts[0][b], firsts[1][b])
+        kept = dropout_mask(seed, shape, dropout_rate, offset, start)[0]
+        factor[b] = kept / ((1 - dropout_rate) or 1)
     dprobs = do @ v.swapaxes(2, 3) * factor
-    dscores = probs * (dprobs - (probs * dprobs).sum(-1, keepdims=True))
+    delta = (probs * dprobs).sum(-1, keepdims=True)
+    if dlse is not None:
+        delta = delta - f64(dlse).swapaxes(1, 2)[..., None]
+    dlogits = probs * (dprobs - delta)
+    dscores = dlogits * slope
 
     def per_key_head(x):
         return x.reshape(batch, -1, group, *x.shape[2:]).sum(2).swapaxes(1, 2)
@@ -106,5 +124,7 @@ def attention(
     if bias is not None:
         shape = (1,) * (4 - bias.ndim) + bias.shape
         summed = tuple(dim for dim in range(4) if shape[dim] == 1)
-        results["dbias"] = dscores.sum(summed).reshape(bias.shape)
+        results["dbias"] = dlogits.sum(summed).reshape(bias.shape)
+    if sinks is not None:
+        results["dsinks"] = -(sunk / total * delta).sum((0, 2, 3))
     return results

@@ -7,12 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
 from jaxops._core.plan import Options
-from jaxops._ops.attention.tiling import Window
+from jaxops._ops.attention.problem import OPEN, Window
 
 
 def unpacked(array: ArrayLike) -> list[jax.Array]:
@@ -27,7 +28,7 @@ def unpacked(array: ArrayLike) -> list[jax.Array]:
 
 
 def inputs(query: ArrayLike, key: ArrayLike | None, value: ArrayLike | None) -> list[jax.Array]:
-    """The three arrays, each with a batch dimension."""
+    """The three arrays, each with four dimensions."""
     if key is None or value is None:
         raise ValueError(
             f"key and value go together, got only {'value' if key is None else 'key'}. "
@@ -36,21 +37,22 @@ def inputs(query: ArrayLike, key: ArrayLike | None, value: ArrayLike | None) -> 
     given = dict(query=query, key=key, value=value)
     arrays = [checks.floating(name, x) for name, x in given.items()]
     shapes = ", ".join(str(x.shape) for x in arrays)
-    if any(x.ndim not in (3, 4) for x in arrays):
+    if any(not 1 <= x.ndim <= 4 for x in arrays):
         raise ValueError(
-            "query, key and value must have shape (batch, length, heads, head size), with or "
-            f"without batch, got {shapes}. Use jax.vmap for more batch dimensions."
+            "query, key and value must have shape (batch, length, heads, head size), or its "
+            f"last dimensions, got {shapes}. Use jax.vmap for more batch dimensions."
         )
     if len({x.dtype for x in arrays}) > 1:
         raise TypeError(
             "query, key and value must have one dtype, got "
             f"{', '.join(x.dtype.name for x in arrays)}. Convert them with astype."
         )
-    q, k, v = (x if x.ndim == 4 else x[None] for x in arrays)
-    if k.shape != v.shape or q.shape[::3] != k.shape[::3]:
+    q, k, v = (x if x.ndim == 4 else jnp.expand_dims(x, range(4 - x.ndim)) for x in arrays)
+    if k.shape[:3] != v.shape[:3] or q.shape[::3] != k.shape[::3]:
         raise ValueError(
-            "key and value must have one shape, with the batch and head size of query, got "
-            f"{shapes} for query, key and value. The layout is (batch, length, heads, head size)."
+            "key must have the batch and head size of query, and key and value one shape but for "
+            f"the head size, got {shapes} for query, key and value. The layout is (batch, length, "
+            "heads, head size)."
         )
     if q.shape[2] and (not k.shape[2] or q.shape[2] % k.shape[2]):
         raise ValueError(
@@ -78,6 +80,10 @@ def bias(value: ArrayLike | None, scores: tuple[int, ...]) -> jax.Array | None:
     if value is None:
         return None
     array = jnp.asarray(value)
+    if array.dtype == jnp.bool_:
+        raise TypeError(
+            "bias must hold numbers to add to the scores, got bool. To hide keys, pass it as mask."
+        )
     if jnp.issubdtype(array.dtype, jnp.integer):
         array = array.astype(jnp.float32)
     return _like_scores("bias", checks.floating("bias", array), scores)
@@ -126,25 +132,81 @@ def segments(ids: Any, batch: int, queries: int, keys: int) -> list[jax.Array | 
     ]
 
 
-def window(size: Any, is_causal: bool, queries: int, keys: int) -> Window:
-    """How far a query sees to each side. A limit that hides nothing becomes None."""
+def position(name: str, value: Any, batch: int, length: int) -> jax.Array | None:
+    """Where each batch entry's first position stands, or None for a static 0."""
+    if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(value)):
+        value = np.asarray(value)
+        if np.issubdtype(value.dtype, np.integer):
+            if ((value < 0) | (value > OPEN - length)).any():
+                raise ValueError(
+                    f"{name} must put every position in [0, 2**31 - 1), got {value} for a length "
+                    f"of {length}. Count from the start of the whole sequence."
+                )
+            if not value.ndim and not value:
+                return None
+        elif not np.issubdtype(value.dtype, np.number):
+            raise TypeError(f"{name} must hold integers, got {value}. The default is 0.")
+    array = jnp.asarray(value)
+    array = array if array.ndim else jnp.broadcast_to(array, (batch,))
+    return integers(name, array, (batch,), "a scalar, or one position for each batch entry")
+
+
+def window(size: Any, is_causal: bool) -> tuple[Window, jax.Array | None]:
+    """How far a query sees to each side: what is known when tracing, and what is not."""
+    sides = tuple(size) if isinstance(size, tuple | list) or np.ndim(size) else (size, size)
     try:
-        sides = size if isinstance(size, tuple | list) else (size, size)
-        left, right = (None if side is None else operator.index(side) for side in sides)
+        left, right = map(_side, sides)
     except (TypeError, ValueError):
         raise TypeError(
-            "local_window_size must be an int or a (left, right) pair, known when tracing, got "
-            f"{size!r}. Pass Python ints."
+            f"local_window_size must be an integer or a (left, right) pair, got {size!r}. "
+            "A side is an integer scalar, traced or not, or None."
         ) from None
-    if min(left or 0, right or 0) < 0:
+    known = [side if isinstance(side, int) and side < OPEN else None for side in (left, right)]
+    if min(side or 0 for side in known) < 0:
         raise ValueError(
             f"local_window_size must not be negative, got {size!r}. Use None for an open side."
         )
-    right = 0 if is_causal else right
+    static = known[0], 0 if is_causal else known[1]
+    if not any(isinstance(side, jax.Array) for side in (left, right)):
+        return static, None
+    traced = [side if isinstance(side, jax.Array) else OPEN for side in (left, right)]
+    return static, jnp.array(traced, jnp.int32)
+
+
+def _side(side: Any) -> int | jax.Array | None:
+    if not isinstance(side, jax.core.Tracer):
+        return None if side is None else operator.index(side)
+    if side.ndim or not jnp.issubdtype(side.dtype, jnp.integer):
+        raise TypeError
+    return jnp.clip(side, 0, min(OPEN, jnp.iinfo(side.dtype).max)).astype(jnp.int32)
+
+
+def narrowed(window: Window, queries: int, keys: int) -> Window:
+    """Opens each side that hides nothing, in a call whose first query and key stand together."""
+    left, right = window
     return (
         None if left is None or left >= queries - 1 else left,
         None if right is None or right >= keys - 1 else right,
     )
+
+
+def sinks(value: ArrayLike | None, query: jax.Array) -> jax.Array | None:
+    array = checks.optional("sinks", value, query.shape[2:3])
+    return None if array is None else array.astype(checks.compute_dtype(query.dtype))
+
+
+def soft_cap(value: Any) -> float | None:
+    if value is None:
+        return None
+    if (number := checks.scalar("logits_soft_cap", value)) is None:
+        raise TypeError(
+            f"logits_soft_cap must be known when tracing, got {value!r}. Pass a Python float."
+        )
+    if not 0 < number < math.inf:
+        raise ValueError(
+            f"logits_soft_cap must be positive and finite, got {number}. Use None for no cap."
+        )
+    return number
 
 
 def scale(value: Any, query: jax.Array) -> tuple[jax.Array, float]:

@@ -10,7 +10,7 @@ from jaxops._core import extension
 from jaxops._core.backend import UnsupportedError
 from jaxops._core.elementwise.cuda import same_or_float32
 from jaxops._core.plan import Shard
-from jaxops._core.stream import Stream
+from jaxops._ops.attention.problem import Attended, Problem
 
 _MAX_LENGTH = 2**29
 _QUERY_PADDING = 128
@@ -18,24 +18,27 @@ _BUSY_BLOCKS = 128  # about as many as a GPU runs at once
 _MAX_SPLITS = 8
 
 
-def forward(shard: Shard, *, query: jax.Array, **problem: Any) -> list[jax.Array]:
-    operands, attributes, _ = _problem(shard, query=query, **problem)
+def forward(shard: Shard, problem: Problem) -> list[jax.Array]:
+    operands, attributes, _ = _problem(shard, problem)
     results = dict(out=operands["query"], lse=shard.results[1])
-    found = extension.call("attention", results, operands, **attributes)
-    return [found["out"][..., : query.shape[-1]], found["lse"]]
+    out, lse = extension.call("attention", results, operands, **attributes).values()
+    seen = lse != -jnp.inf
+    return [out[..., : problem.query.shape[-1]], jnp.where(seen, lse, 0), seen.astype(lse.dtype)]
 
 
 def backward(
     shard: Shard,
-    *,
-    out: jax.Array,
-    lse: jax.Array,
+    problem: Problem,
+    attended: Attended,
     dout: jax.Array,
-    reproducible: bool,
-    packed: bool,
-    **problem: Any,
+    dlse: jax.Array | None,
+    gradients: tuple[str, ...],
 ) -> list[jax.Array]:
-    operands, attributes, sign = _problem(shard, **problem)
+    if dlse is not None:
+        raise UnsupportedError("the kernels take no gradient of the logsumexp.")
+    out, lse = attended.out, attended.logsumexp()
+    packed, reproducible = "packed" in gradients, problem.reproducible
+    operands, attributes, sign = _problem(shard, problem)
     batch, queries, heads, size = operands["query"].shape
     _, keys, kv_heads, _ = operands["key"].shape
 
@@ -69,26 +72,15 @@ def backward(
     return results
 
 
-def _problem(
-    shard: Shard,
-    *,
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    bias: jax.Array | None,
-    mask: jax.Array | None,
-    query_lengths: jax.Array | None,
-    key_lengths: jax.Array | None,
-    query_segments: jax.Array | None,
-    key_segments: jax.Array | None,
-    stream: Stream | None,
-    rate: jax.Array | None,
-    scale: float,
-    window: tuple[int | None, int | None],
-    broadcast_dropout: bool,
-    kernels: str | None,
-) -> tuple[dict[str, Any], dict[str, Any], int]:
+def _problem(shard: Shard, problem: Problem) -> tuple[dict[str, Any], dict[str, Any], int]:
     """What `read_problem` takes, and the sign of the scale, which goes into the query."""
+    query, key, value, stream = problem.query, problem.key, problem.value, problem.stream
+    scale, kernels = problem.scale, problem.kernels
+    for name in ("sinks", "query_offset", "key_offset", "traced_window", "soft_cap"):
+        if getattr(problem, name) is not None:
+            raise UnsupportedError(f"the kernels take no {name}.")
+    if value.shape != key.shape:
+        raise UnsupportedError("keys and values must have one head size.")
     batch, _, heads, size = query.shape
     if query.dtype not in (jnp.bfloat16, jnp.float16):
         raise UnsupportedError(f"the kernels take bfloat16 and float16, got {query.dtype}.")
@@ -107,22 +99,22 @@ def _problem(
         query=_pad_head(query if sign == 1 else query * sign),
         key=_pad_head(key),
         value=_pad_head(value),
-        bias=same_or_float32(bias, query.dtype),
-        mask=mask,
-        query_lengths=query_lengths,
-        key_lengths=key_lengths,
-        query_segments=query_segments,
-        key_segments=key_segments,
+        bias=same_or_float32(problem.bias, query.dtype),
+        mask=problem.mask,
+        query_lengths=problem.query_lengths,
+        key_lengths=problem.key_lengths,
+        query_segments=problem.query_segments,
+        key_segments=problem.key_segments,
         seed=seed,
         place=place,
-        rate=rate,
+        rate=problem.rate,
     )
-    left, right = (_MAX_LENGTH if reach is None else reach for reach in window)
+    left, right = (_MAX_LENGTH if reach is None else reach for reach in problem.window)
     attributes = dict(
         scale=float(abs(scale) or 1),
         left=left,
         right=right,
-        broadcast_dropout=broadcast_dropout,
+        broadcast_dropout=problem.broadcast_dropout,
         kernels=int(kernels.removeprefix("sm")) if kernels else 0,
     )
     return operands, attributes, sign

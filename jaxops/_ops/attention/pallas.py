@@ -19,8 +19,10 @@ from jaxops._core.backend import UnsupportedError
 from jaxops._core.dropout import Rule
 from jaxops._core.plan import Shard
 from jaxops._core.stream import Stream
-from jaxops._ops.attention import tiling
-from jaxops._ops.attention.tiling import Limits, Softmax, Window
+from jaxops._ops.attention import scores, tiling
+from jaxops._ops.attention.problem import Attended, Problem
+from jaxops._ops.attention.scores import Limits
+from jaxops._ops.attention.tiling import Softmax
 from jaxops._ops.attention_dropout.mask import HeadMask
 from jaxops._ops.attention_dropout.pallas import scalar_spec
 
@@ -30,69 +32,57 @@ _TILE, _LANES = 256, 128
 # A layout names the axis along each dimension. h is the query head, and _ a whole dimension.
 _BY_QUERY, _BY_KEY, _BY_SCORE = "bhq_", "bnk_", "bhqk"
 _LAYOUTS = {
-    **dict.fromkeys(["query", "out", "lse", "dout", "delta"], _BY_QUERY),
+    **dict.fromkeys(["query", "out", "maximum", "total", "dout", "delta"], _BY_QUERY),
     **dict.fromkeys(["key", "value"], _BY_KEY),
-    **dict.fromkeys(["bias", "mask", "query_segments", "key_segments"], _BY_SCORE),
+    **dict.fromkeys(["bias", "mask", "query_segments", "key_segments", "sinks"], _BY_SCORE),
 }
 
 
-class _Problem:
+class _Grid:
     """The operands, padded to whole tiles and with heads before positions."""
 
-    def __init__(
-        self,
-        shard: Shard,
-        *,
-        query_lengths: jax.Array | None,
-        key_lengths: jax.Array | None,
-        stream: Stream | None,
-        rate: jax.Array | None,
-        scale: float,
-        window: Window,
-        broadcast_dropout: bool,
-        precision: Any,
-        kernels: str | None,
-        **arrays: Any,
-    ) -> None:
-        query, key = arrays["query"], arrays["key"]
+    def __init__(self, shard: Shard, problem: Problem, **by_query: jax.Array) -> None:
         if shard.platform == "cuda":
             raise UnsupportedError("the kernel carries sums along its grid, which GPUs cannot.")
-        pallas.check_dtypes(shard, query)
-        batch, queries, heads, _ = query.shape
-        _, keys, key_heads, _ = key.shape
-        self.shard, self.scale, self.window = shard, scale, window
-        self.broadcast_dropout = broadcast_dropout
+        pallas.check_dtypes(shard, problem.query)
+        batch, queries, heads, _ = problem.query.shape
+        _, keys, key_heads, _ = problem.key.shape
+        self.shard, self.problem = shard, problem
         # Kernels have two precisions.
-        exact = query.dtype == jnp.float32 and precision is not None
+        exact = problem.query.dtype == jnp.float32 and problem.precision is not None
         self.precision = lax.Precision.HIGHEST if exact else lax.Precision.DEFAULT
         self.rows, self.columns = (tiling.tile_size(n, _TILE, _LANES) for n in (queries, keys))
-        self.grid = dict(b=batch, n=key_heads, g=heads // key_heads)
-        self.grid |= dict(q=pl.cdiv(queries, self.rows), k=pl.cdiv(keys, self.columns))
-        self.arrays = {name: self._laid_out(name, x) for name, x in arrays.items() if x is not None}
+        self.sizes = dict(b=batch, n=key_heads, g=heads // key_heads)
+        self.sizes |= dict(q=pl.cdiv(queries, self.rows), k=pl.cdiv(keys, self.columns))
+        arrays = scores.inputs(problem) | by_query | scores.operands(problem)
+        if problem.sinks is not None:
+            arrays["sinks"] = problem.sinks[None, :, None, None]
+        self.arrays = {name: self._laid_out(name, x) for name, x in arrays.items()}
 
-        lengths = tiling.lengths(query_lengths, query), tiling.lengths(key_lengths, key)
-        self.scalars = dict(lengths=jnp.stack(lengths))
-        if stream is not None and rate is not None:
-            rule = Rule.of(rate)
+        limits = Limits.of(problem)._asdict()
+        limits = {name: jnp.full(batch, x) for name, x in limits.items() if x is not None}
+        self.limit_names = list(limits)
+        self.scalars = dict(limits=jnp.stack(list(limits.values()), dtype=jnp.int32))
+        if problem.stream is not None and problem.rate is not None:
+            rule = Rule.of(problem.rate)
             origin = jnp.array([shard.origin(0, batch), shard.origin(2, heads)], jnp.uint32)
-            self.scalars["words"] = jnp.hstack([*stream, origin, rule.threshold])[None]
+            self.scalars["words"] = jnp.hstack([*problem.stream, origin, rule.threshold])[None]
             self.scalars["dropout_scale"] = rule.scale[None, None]
 
     def _laid_out(self, name: str, x: jax.Array) -> jax.Array:
         if _LAYOUTS[name] != _BY_SCORE:
             tile = self.rows if _LAYOUTS[name] == _BY_QUERY else self.columns
             return tiling.pad(x.swapaxes(1, 2), {2: tile})
-        if name.endswith("segments"):
-            x = x[:, None, :, None] if name == "query_segments" else x[:, None, None, :]
-        elif name == "mask":
+        if x.dtype == jnp.bool_:
             x = x.astype(jnp.int8)
-        elif x.dtype != jnp.bfloat16:
+        elif x.dtype not in (jnp.int32, jnp.bfloat16):
             x = x.astype(jnp.float32)
         return tiling.pad_scores(x, self.rows, self.columns)
 
     def _nearest_needed(self, at: dict[str, Any], innermost: str) -> dict[str, Any]:
         """Maps tiles outside the window to its edge. A block that repeats is not fetched again."""
-        before, after = self.window if innermost == "k" else self.window[::-1]
+        window = scores.static_window(self.problem)
+        before, after = window if innermost == "k" else window[::-1]
         sizes = dict(q=self.rows, k=self.columns)
         outer = "q" if innermost == "k" else "k"
         index, first, step = at[innermost], at[outer] * sizes[outer], jnp.int32(sizes[innermost])
@@ -100,7 +90,7 @@ class _Problem:
             index = jnp.maximum(index, lax.div(first - before, step))
         if after is not None:
             index = jnp.minimum(index, lax.div(first + sizes[outer] - 1 + after, step))
-        return at | {innermost: jnp.minimum(index, self.grid[innermost] - 1)}
+        return at | {innermost: jnp.minimum(index, self.sizes[innermost] - 1)}
 
     def launch(
         self,
@@ -113,12 +103,12 @@ class _Problem:
 
         Each result is named after an array with its layout, and lacks the grid axes in `summed`.
         """
-        order = sorted(self.grid, key=lambda axis: axis in summed)
+        order = sorted(self.sizes, key=lambda axis: axis in summed)
         sizes = dict(q=self.rows, k=self.columns)
 
         def position(*indices: Any) -> dict[str, Any]:
             at = dict(zip(order, indices, strict=True))
-            return at | dict(h=at["n"] * self.grid["g"] + at["g"])
+            return at | dict(h=at["n"] * self.sizes["g"] + at["g"])
 
         def spec(name: str, x: Any, is_input: bool = True) -> pl.BlockSpec:
             axes = ["_" if n == 1 else a for a, n in zip(_LAYOUTS[name], x.shape, strict=True)]
@@ -142,7 +132,7 @@ class _Problem:
             self.shard,
             body,
             list(results.values()),
-            grid=tuple(self.grid[axis] for axis in order),
+            grid=tuple(self.sizes[axis] for axis in order),
             in_specs=[
                 *map(scalar_spec, self.scalars.values()),
                 *(spec(name, x) for name, x in self.arrays.items()),
@@ -156,62 +146,76 @@ class _Problem:
 class _Tile:
     """One step of a kernel."""
 
-    def __init__(
-        self, problem: _Problem, refs: dict[str, Any], at: dict[str, Any], summed: str
-    ) -> None:
-        self.problem, self.refs, self.at = problem, refs, at
-        self.q, self.k = at["q"] * problem.rows, at["k"] * problem.columns
-        self.limits = Limits(problem.window, *(refs["lengths"][side, at["b"]] for side in (0, 1)))
-        self.needed = self.limits.reach(
-            (self.q, self.q + problem.rows - 1), (self.k, self.k + problem.columns - 1)
+    def __init__(self, grid: _Grid, refs: dict[str, Any], at: dict[str, Any], summed: str) -> None:
+        self.grid, self.problem, self.refs, self.at = grid, grid.problem, refs, at
+        self.q, self.k = at["q"] * grid.rows, at["k"] * grid.columns
+        self.limits = Limits(
+            **{name: refs["limits"][i, at["b"]] for i, name in enumerate(grid.limit_names)}
         )
         steps = sum(at[axis] for axis in summed)
         self.first = steps == 0
-        self.last = steps == sum(problem.grid[axis] - 1 for axis in summed)
+        self.last = steps == sum(grid.sizes[axis] - 1 for axis in summed)
 
     def __getitem__(self, name: str) -> jax.Array:
         return self.refs[name][...]
 
+    def get(self, name: str) -> jax.Array | None:
+        return self[name] if name in self.refs else None
+
+    def if_needed(self, work: Callable[[], None]) -> None:
+        """Does the work unless every score of the tile is hidden."""
+        queries, keys = (
+            (self.q, self.q + self.grid.rows - 1),
+            (self.k, self.k + self.grid.columns - 1),
+        )
+
+        @pl.when(self.limits.reach(queries, keys))
+        def _() -> None:
+            if scores.has_pattern(self.problem):
+                pl.when(jnp.where(self.visible(), 1.0, 0.0).astype(jnp.float32).max() > 0)(work)
+            else:
+                work()
+
     def dot(self, x: jax.Array, y: jax.Array, contracted: tuple[int, int]) -> jax.Array:
         dims = (contracted[:1], contracted[1:]), ((), ())
-        return lax.dot_general(x.astype(y.dtype), y, dims, self.problem.precision, jnp.float32)
+        return lax.dot_general(x.astype(y.dtype), y, dims, self.grid.precision, jnp.float32)
 
-    def scores(self) -> jax.Array:
-        scores = self.dot(self["query"], self["key"], (1, 1)) * self.problem.scale
-        if "bias" in self.refs:
-            scores += self["bias"].astype(jnp.float32)
-        row, column = (lax.broadcasted_iota(jnp.int32, scores.shape, dim) for dim in (0, 1))
-        visible = self.limits.visible(self.q + row, self.k + column)
-        if "mask" in self.refs:
-            visible &= jnp.broadcast_to(self["mask"].astype(jnp.int32), scores.shape) != 0
-        if "query_segments" in self.refs:
-            visible &= self["query_segments"] == self["key_segments"]
-        return jnp.where(visible, scores, -jnp.inf)
+    def visible(self) -> jax.Array:
+        shape = self.grid.rows, self.grid.columns
+        row, column = (lax.broadcasted_iota(jnp.int32, shape, dim) for dim in (0, 1))
+        return scores.visible(self.limits, self.get, self.q + row, self.k + column)
+
+    def logits(self) -> tuple[jax.Array, Any]:
+        products = self.dot(self["query"], self["key"], (1, 1))
+        return scores.logits(self.problem, self.get, products, self.visible())
 
     def drop(self, *tiles: jax.Array) -> list[jax.Array]:
         if "words" not in self.refs:
             return list(tiles)
         words = [self.refs["words"][0, i] for i in range(7)]
         stream, origin, threshold = Stream(words[:2], words[2:4]), words[4:6], words[6]
-        batch, head, q, k = (
-            x.astype(jnp.uint32) for x in (self.at["b"], self.at["h"], self.q, self.k)
-        )
+        at = self.at["b"], self.at["h"], *self.limits.positions(self.q, self.k)
+        batch, head, q, k = (x.astype(jnp.uint32) for x in at)
         place = origin[0] + batch, origin[1] + head
         if self.problem.broadcast_dropout:
             place = jnp.uint32(0), jnp.uint32(0)
-        shape = self.problem.rows, self.problem.columns
-        keep = HeadMask.of(stream, threshold, *place).tile(shape, q, k, aligned=True)
+        shape, aligned = (self.grid.rows, self.grid.columns), self.problem.key_offset is None
+        keep = HeadMask.of(stream, threshold, *place).tile(shape, q, k, aligned=aligned)
         rule = Rule(threshold, self.refs["dropout_scale"][0, 0])
         return [rule.apply(keep, tile) for tile in tiles]
 
-    def gradients(self) -> tuple[jax.Array, jax.Array]:
-        """The probabilities after dropout, and the gradient of the scores."""
-        probs = tiling.shifted_exp(self.scores(), self["lse"])
+    def gradients(self) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The probabilities after dropout, and the gradients of the logits and of the scores."""
+        logits, slope = self.logits()
+        probs = tiling.probabilities(logits, self["maximum"], self["total"])
         dropped, dprobs = self.drop(probs, self.dot(self["dout"], self["value"], (1, 1)))
-        return dropped, probs * (dprobs - self["delta"])
+        dlogits = probs * (dprobs - self["delta"])
+        return dropped, dlogits, dlogits * slope
 
 
-def _attend(tile: _Tile, out: Any, lse: Any, *state_refs: Any) -> None:
+def _attend(tile: _Tile, *refs: Any) -> None:
+    result_refs, state_refs = refs[:3], refs[3:]
+
     def state() -> Softmax:
         return Softmax(*(ref[...] for ref in state_refs))
 
@@ -220,27 +224,29 @@ def _attend(tile: _Tile, out: Any, lse: Any, *state_refs: Any) -> None:
         for ref, value in zip(state_refs, (-jnp.inf, 0, 0), strict=True):
             ref[...] = jnp.full(ref.shape, value, ref.dtype)
 
-    @pl.when(tile.needed)
+    @tile.if_needed
     def _() -> None:
-        (maximum, total, weighted), weights = state().rescaled(tile.scores())
+        (maximum, total, weighted), weights = state().rescaled(tile.logits()[0])
         weighted += tile.dot(tile.drop(weights)[0], tile["value"], (1, 0))
         for ref, value in zip(state_refs, (maximum, total, weighted), strict=True):
             ref[...] = value
 
     @pl.when(tile.last)
     def _() -> None:
-        result, lse[...] = state().finish()
-        out[...] = result.astype(out.dtype)
+        for ref, value in zip(result_refs, state().finish(tile.get("sinks")), strict=True):
+            ref[...] = value.astype(ref.dtype)
 
 
-def forward(shard: Shard, **operands: Any) -> list[jax.Array]:
-    problem = _Problem(shard, **operands)
-    query = problem.arrays["query"]
-    results = dict(out=query, lse=jax.ShapeDtypeStruct((*query.shape[:3], 1), jnp.float32))
-    scratch = [(problem.rows, width) for width in (1, 1, query.shape[3])]
-    out, lse = problem.launch(_attend, "k", results, scratch)
-    queries = shard.results[0].shape[1]
-    return [out[:, :, :queries].swapaxes(1, 2), lse[:, :, :queries, 0]]
+def forward(shard: Shard, problem: Problem) -> list[jax.Array]:
+    grid = _Grid(shard, problem)
+    rows, size = grid.arrays["query"].shape[:3], problem.value.shape[3]
+    column = jax.ShapeDtypeStruct((*rows, 1), jnp.float32)
+    results = dict(
+        out=jax.ShapeDtypeStruct((*rows, size), problem.query.dtype), maximum=column, total=column
+    )
+    scratch = [(grid.rows, width) for width in (1, 1, size)]
+    out, maximum, total = grid.launch(_attend, "k", results, scratch)
+    return tiling.cropped([out.swapaxes(1, 2), maximum[..., 0], total[..., 0]], shard.results)
 
 
 def _sum(terms: Callable[[_Tile], list[jax.Array]], tile: _Tile, *totals: Any) -> None:
@@ -249,51 +255,55 @@ def _sum(terms: Callable[[_Tile], list[jax.Array]], tile: _Tile, *totals: Any) -
         for total in totals:
             total[...] = jnp.zeros(total.shape, total.dtype)
 
-    @pl.when(tile.needed)
+    @tile.if_needed
     def _() -> None:
         for total, term in zip(totals, terms(tile), strict=True):
             total[...] += term
 
 
 def _query_terms(tile: _Tile) -> list[jax.Array]:
-    return [tile.dot(tile.gradients()[1], tile["key"], (1, 0)) * tile.problem.scale]
+    return [tile.dot(tile.gradients()[2], tile["key"], (1, 0)) * tile.problem.scale]
 
 
 def _key_and_value_terms(tile: _Tile) -> list[jax.Array]:
-    dropped, dscores = tile.gradients()
+    dropped, _, dscores = tile.gradients()
     dkey = tile.dot(dscores.T, tile["query"], (1, 0)) * tile.problem.scale
     return [dkey, tile.dot(dropped.T, tile["dout"], (1, 0))]
 
 
 def _bias_terms(tile: _Tile) -> list[jax.Array]:
-    _, dscores = tile.gradients()
+    _, dlogits, _ = tile.gradients()
     for dim, size in enumerate(tile.refs["bias"].shape):
-        dscores = dscores.sum(dim, keepdims=True) if size == 1 else dscores
-    return [dscores]
+        dlogits = dlogits.sum(dim, keepdims=True) if size == 1 else dlogits
+    return [dlogits]
 
 
 def backward(
     shard: Shard,
-    *,
-    out: jax.Array,
-    lse: jax.Array,
+    problem: Problem,
+    attended: Attended,
     dout: jax.Array,
-    reproducible: bool,
-    **operands: Any,
+    dlse: jax.Array | None,
+    gradients: tuple[str, ...],
 ) -> list[jax.Array]:
-    delta = (out.astype(jnp.float32) * dout.astype(jnp.float32)).sum(-1, keepdims=True)
-    problem = _Problem(shard, lse=lse.swapaxes(1, 2)[..., None], dout=dout, delta=delta, **operands)
+    dout = tiling.within(problem.query_lengths, dout)
+    delta = tiling.delta(attended, dout, dlse)
+    rows = dict(maximum=attended.maximum, total=attended.total, delta=delta)
+    columns = {name: x.swapaxes(1, 2)[..., None] for name, x in rows.items()}
+    grid = _Grid(shard, problem, dout=dout, **columns)
 
-    def gradients(terms: Any, summed: str, *names: str) -> Sequence[jax.Array]:
-        types = {x: jax.ShapeDtypeStruct(problem.arrays[x].shape, jnp.float32) for x in names}
-        return problem.launch(functools.partial(_sum, terms), summed, types)
+    def summed(terms: Any, axes: str, *names: str) -> Sequence[jax.Array]:
+        types = {x: jax.ShapeDtypeStruct(grid.arrays[x].shape, jnp.float32) for x in names}
+        return grid.launch(functools.partial(_sum, terms), axes, types)
 
     totals = [
-        *gradients(_query_terms, "k", "query"),
-        *gradients(_key_and_value_terms, "gq", "key", "value"),
+        *summed(_query_terms, "k", "query"),
+        *summed(_key_and_value_terms, "gq", "key", "value"),
     ]
     totals = [x.swapaxes(1, 2) for x in totals]
-    for dbias in shard.results[3:]:
-        axes = zip(("b", "ng", "q", "k"), dbias.shape, strict=True)
-        totals += gradients(_bias_terms, "".join(axis for axis, n in axes if n == 1), "bias")
+    if problem.bias is not None and "bias" in gradients:
+        axes = zip(("b", "ng", "q", "k"), problem.bias.shape, strict=True)
+        totals += summed(_bias_terms, "".join(axis for axis, n in axes if n == 1), "bias")
+    if problem.sinks is not None and "sinks" in gradients:
+        totals.append(tiling.sink_gradient(problem.sinks, attended, delta))
     return tiling.cropped(totals, shard.results)

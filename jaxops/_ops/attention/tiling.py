@@ -1,35 +1,12 @@
-"""What the XLA and Pallas backends share: tiles of scores, what they can see, and the softmax."""
+"""What the backends share around their tiles: padding, and the softmax over tiles of keys."""
 
-import functools
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-Window = tuple[int | None, int | None]
-
-
-class Limits(NamedTuple):
-    """Key `k` is visible to query `q` if both are in range and `q - left <= k <= q + right`."""
-
-    window: Window
-    queries: Any
-    keys: Any
-
-    def reach(self, queries: tuple[Any, Any], keys: tuple[Any, Any]) -> Any:
-        """Whether any key of an inclusive range may be visible to any query of another."""
-        left, right = self.window
-        conditions = [queries[0] < self.queries, keys[0] < self.keys]
-        if left is not None:
-            conditions.append(queries[0] - left <= keys[1])
-        if right is not None:
-            conditions.append(keys[0] <= queries[1] + right)
-        return functools.reduce(operator.and_, conditions)
-
-    def visible(self, query: Any, key: Any) -> Any:
-        return self.reach((query, query), (key, key))
+from jaxops._ops.attention.problem import Attended
 
 
 class Softmax(NamedTuple):
@@ -37,24 +14,55 @@ class Softmax(NamedTuple):
 
     maximum: Any
     total: Any
-    weighted: Any  # the values, summed with weights `exp(score - maximum)`
+    weighted: Any  # the values, summed with weights `exp(logit - maximum)`
 
-    def rescaled(self, scores: jax.Array) -> tuple["Softmax", jax.Array]:
-        """The state that counts `scores` too, and the weights with which to add their values."""
-        maximum = jnp.maximum(self.maximum, jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
-        factor, weights = shifted_exp(self.maximum, maximum), shifted_exp(scores, maximum)
+    def rescaled(self, logits: jax.Array) -> tuple["Softmax", jax.Array]:
+        """The state that counts `logits` too, and the weights with which to add their values."""
+        maximum = jnp.maximum(self.maximum, jax.lax.stop_gradient(logits.max(-1, keepdims=True)))
+        shift = finite(maximum)
+        factor, weights = jnp.exp(self.maximum - shift), jnp.exp(logits - shift)
         total = self.total * factor + weights.sum(-1, keepdims=True)
         return Softmax(maximum, total, self.weighted * factor), weights
 
-    def finish(self) -> tuple[jax.Array, jax.Array]:
-        """The output and the log of the sum: 0 and -inf in a row that saw no key."""
-        total = jnp.where(self.total == 0, 1, self.total)
-        return self.weighted / total, self.maximum + jnp.log(total)
+    def finish(self, sinks: jax.Array | None) -> Attended:
+        """The rows' results. `sinks` is a last column of logits, which has no values."""
+        maximum, total, weighted = self if sinks is None else self.rescaled(sinks)[0]
+        return Attended(weighted / nonzero(total), finite(maximum), total)
 
 
-def shifted_exp(scores: jax.Array, shift: jax.Array) -> jax.Array:
-    """`exp(scores - shift)`, but 0 and not NaN in a row where both are -inf."""
-    return jnp.exp(scores - jnp.where(shift == -jnp.inf, 0, shift))
+def finite(maximum: jax.Array) -> jax.Array:
+    """0 in place of the -inf of a row that saw nothing, so that subtracting it gives no NaN."""
+    return jnp.where(maximum == -jnp.inf, 0, maximum)
+
+
+def nonzero(total: jax.Array) -> jax.Array:
+    """1 in place of the 0 of a row that saw nothing, so that dividing by it gives no NaN."""
+    return jnp.where(total == 0, 1, total)
+
+
+def probabilities(logits: jax.Array, maximum: jax.Array, total: jax.Array) -> jax.Array:
+    """The softmax, from what the forward pass saved."""
+    return jnp.exp(logits - maximum) * (1 / nonzero(total))
+
+
+def delta(attended: Attended, dout: jax.Array, dlse: jax.Array | None) -> jax.Array:
+    """(batch, heads, queries): a logit's gradient is `probability * (its gradient - delta)`."""
+    dtype = attended.total.dtype
+    terms = (attended.out.astype(dtype) * dout.astype(dtype)).sum(-1).swapaxes(1, 2)
+    return terms if dlse is None else terms - dlse
+
+
+def sink_gradient(sinks: jax.Array, attended: Attended, delta: jax.Array) -> jax.Array:
+    """(heads,). A sink is a logit whose value is zero."""
+    return -(probabilities(sinks[:, None], attended.maximum, attended.total) * delta).sum((0, 2))
+
+
+def within(lengths: jax.Array | None, x: jax.Array) -> jax.Array:
+    """Zeroes (batch, length, ...) beyond its lengths, where a weight of 0 would not hide a NaN."""
+    if lengths is None:
+        return x
+    positions = jax.lax.broadcasted_iota(jnp.int32, x.shape, 1)
+    return jnp.where(positions < jnp.expand_dims(lengths, range(1, x.ndim)), x, 0)
 
 
 def tile_size(length: int, most: int, multiple: int) -> int:
@@ -77,9 +85,3 @@ def cropped(arrays: Sequence[jax.Array], types: Sequence[Any]) -> list[jax.Array
     """The arrays without their padding, in their final dtypes."""
     pairs = zip(arrays, types, strict=True)
     return [jax.lax.slice(x, [0] * x.ndim, like.shape).astype(like.dtype) for x, like in pairs]
-
-
-def lengths(given: jax.Array | None, x: jax.Array) -> jax.Array:
-    """How many positions of each batch entry of `x` count."""
-    batch, length = x.shape[:2]
-    return jnp.full(batch, length, jnp.int32) if given is None else jnp.minimum(given, length)

@@ -11,67 +11,42 @@ from jax import lax
 from jaxops._core import checks
 from jaxops._core.dropout import Rule
 from jaxops._core.plan import Shard
-from jaxops._core.stream import Stream
-from jaxops._ops.attention import tiling
-from jaxops._ops.attention.tiling import Limits, Softmax, Window
+from jaxops._ops.attention import scores, tiling
+from jaxops._ops.attention.problem import Attended, Problem
+from jaxops._ops.attention.scores import Limits
+from jaxops._ops.attention.tiling import Softmax
 from jaxops._ops.attention_dropout import mask as dropout_mask
 
 _TILE = 256
 
 
-class _Scores:
+class _Tiles:
     """The score matrix in tiles of shape (batch, heads, rows, columns), by their first `q`, `k`."""
 
-    def __init__(
-        self,
-        shard: Shard,
-        *,
-        query: jax.Array,
-        key: jax.Array,
-        value: jax.Array,
-        bias: jax.Array | None,
-        mask: jax.Array | None,
-        query_lengths: jax.Array | None,
-        key_lengths: jax.Array | None,
-        query_segments: jax.Array | None,
-        key_segments: jax.Array | None,
-        stream: Stream | None,
-        rate: jax.Array | None,
-        scale: float,
-        window: Window,
-        broadcast_dropout: bool,
-        precision: Any,
-        kernels: str | None,
-    ) -> None:
-        batch, queries, heads, _ = query.shape
-        self.dtype = checks.compute_dtype(query.dtype)
+    def __init__(self, shard: Shard, problem: Problem) -> None:
+        batch, queries, heads, _ = problem.query.shape
+        _, keys, self.key_heads, _ = problem.key.shape
+        self.problem, self.dtype = problem, checks.compute_dtype(problem.query.dtype)
         self.rows = tiling.tile_size(queries, _TILE, 1)
-        self.columns = tiling.tile_size(key.shape[1], _TILE, dropout_mask.WORD)
+        self.columns = tiling.tile_size(keys, _TILE, dropout_mask.WORD)
         self.row_starts = np.arange(0, queries, self.rows, dtype=np.int32)
-        self.column_starts = np.arange(0, key.shape[1], self.columns, dtype=np.int32)
-        self.query = self.by_head(query, self.rows)
-        self.key, self.value = self.by_head(key, self.columns), self.by_head(value, self.columns)
-        self.scale, self.key_heads = scale, key.shape[2]
-        self.einsum = functools.partial(jnp.einsum, precision=precision)
+        self.column_starts = np.arange(0, keys, self.columns, dtype=np.int32)
+        tiles = self.rows, self.columns, self.columns
+        self.query, self.key, self.value = map(self.by_head, scores.inputs(problem).values(), tiles)
+        self.einsum = functools.partial(jnp.einsum, precision=problem.precision)
+        self.operands = {
+            name: tiling.pad_scores(x, self.rows, self.columns)
+            for name, x in scores.operands(problem).items()
+        }
 
-        padded = functools.partial(tiling.pad_scores, queries=self.rows, keys=self.columns)
-        self.bias = None if bias is None else padded(bias.astype(self.dtype))
-        self.mask = None if mask is None else padded(mask)
-        self.segments = None
-        if query_segments is not None and key_segments is not None:
-            self.segments = (
-                padded(query_segments[:, None, :, None]),
-                padded(key_segments[:, None, None, :]),
-            )
-        self.static_limits = Limits(window, queries, key.shape[1])
-        lengths = tiling.lengths(query_lengths, query), tiling.lengths(key_lengths, key)
-        self.limits = Limits(window, *(n[:, None, None, None] for n in lengths))
-        self.ragged = query_lengths is not None or key_lengths is not None
+        limits = Limits.of(problem)
+        self.static_limits = Limits(queries, keys, *scores.static_window(problem))
+        self.limits = jax.tree.map(lambda x: x[:, None, None, None] if np.ndim(x) else x, limits)
+        # Whether the arrays' contents can hide a tile.
+        self.dynamic = scores.has_pattern(problem) or any(isinstance(x, jax.Array) for x in limits)
 
-        self.stream, self.rule = stream, None if rate is None else Rule.of(rate)
-        self.mask_heads = (1, 1) if broadcast_dropout else (batch, heads)
-        origin = shard.origin(0, batch), shard.origin(2, heads)
-        self.mask_origin = (0, 0) if broadcast_dropout else origin
+        self.rule = None if problem.rate is None else Rule.of(problem.rate)
+        self.origin = shard.origin(0, batch), shard.origin(2, heads)
 
     def by_head(self, x: jax.Array, tile: int) -> jax.Array:
         """(batch, length, heads, size) as (batch, heads, padded length, size)."""
@@ -79,7 +54,7 @@ class _Scores:
 
     def grouped(self, x: jax.Array) -> jax.Array:
         """Splits the query heads by the key head that they share."""
-        return x.reshape(len(x), self.key_heads, -1, *x.shape[2:])
+        return x.reshape(x.shape[0], self.key_heads, x.shape[1] // self.key_heads, *x.shape[2:])
 
     def product(self, formula: str, x: jax.Array, y: jax.Array) -> jax.Array:
         """Multiplies matrices of the query heads by those of their key heads."""
@@ -93,135 +68,167 @@ class _Scores:
         sizes = min(x.shape[2], self.rows), min(x.shape[3], self.columns)
         return [np.int32(0), np.int32(0), *starts], [*x.shape[:2], *sizes]
 
+    def part(self, q: Any, k: Any, name: str) -> jax.Array | None:
+        x = self.operands.get(name)
+        return None if x is None else lax.dynamic_slice(x, *self.place(x, q, k))
+
     def reach(self, limits: Limits, q: Any, k: Any) -> Any:
         return limits.reach((q, q + self.rows - 1), (k, k + self.columns - 1))
 
-    def needed(self, q: Any, k: Any) -> jax.Array:
-        """Whether any score of the tile may be visible."""
-        return self.reach(self.limits if self.ragged else self.static_limits, q, k).any()
-
-    def tile(self, query: jax.Array, key: jax.Array, q: Any, k: Any) -> jax.Array:
-        """The scores of a tile's queries and keys, with -inf where they are masked."""
-
-        def part(x: jax.Array) -> jax.Array:
-            return lax.dynamic_slice(x, *self.place(x, q, k))
-
-        scores = self.product("qh,kh->qk", query, key) * self.scale
-        if self.bias is not None:
-            scores += part(self.bias)
-        visible = self.limits.visible(
+    def visible(self, q: Any, k: Any) -> jax.Array:
+        return scores.visible(
+            self.limits,
+            functools.partial(self.part, q, k),
             q + lax.broadcasted_iota(jnp.int32, (1, 1, self.rows, 1), 2),
             k + lax.broadcasted_iota(jnp.int32, (1, 1, 1, self.columns), 3),
         )
-        if self.mask is not None:
-            visible &= part(self.mask)
-        if self.segments is not None:
-            visible &= part(self.segments[0]) == part(self.segments[1])
-        return jnp.where(visible, scores, -jnp.inf)
+
+    def needed(self, q: Any, k: Any) -> jax.Array:
+        """Whether any score of the tile may be visible."""
+        exact = scores.has_pattern(self.problem)
+        return (self.visible(q, k) if exact else self.reach(self.limits, q, k)).any()
+
+    def logits(self, query: jax.Array, key: jax.Array, q: Any, k: Any) -> tuple[jax.Array, Any]:
+        part, products = functools.partial(self.part, q, k), self.product("qh,kh->qk", query, key)
+        return scores.logits(self.problem, part, products, self.visible(q, k))
 
     def drop(self, q: Any, k: Any, *tiles: jax.Array) -> list[jax.Array]:
-        if self.stream is None or self.rule is None:
+        problem = self.problem
+        if problem.stream is None or self.rule is None:
             return list(tiles)
-        shape, start = (*self.mask_heads, self.rows, self.columns), (*self.mask_origin, q, k)
-        keep = dropout_mask.dense(self.stream, self.rule.threshold, shape, start, aligned=True)
+        heads, origin = tiles[0].shape[:2], self.origin
+        if problem.broadcast_dropout:
+            heads, origin = (1, 1), (0, 0)
+        keep = dropout_mask.dense(
+            problem.stream,
+            self.rule.threshold,
+            (*heads, self.rows, self.columns),
+            (*origin, *self.limits.positions(q, k)),
+            aligned=problem.key_offset is None,
+        )
         return [self.rule.apply(keep, tile) for tile in tiles]
 
 
-def forward(shard: Shard, **operands: Any) -> list[jax.Array]:
-    out_type, lse_type = shard.results
-    if operands["query"].size == 0 or operands["key"].size == 0:
-        like = operands["query"]
-        return [jnp.zeros_like(like), jnp.full_like(like, -jnp.inf, lse_type.dtype, lse_type.shape)]
-    scores = _Scores(shard, **operands)
-    keys, values = _stacked(scores.key, scores.columns), _stacked(scores.value, scores.columns)
+def _has_no_scores(problem: Problem) -> bool:
+    return 0 in (*problem.query.shape[:3], problem.key.shape[1])
+
+
+def forward(shard: Shard, problem: Problem) -> list[jax.Array]:
+    row_type, size = shard.results[1], problem.value.shape[3]
+    sinks = None if problem.sinks is None else problem.sinks[None, :, None, None]
+
+    def start(like: jax.Array, rows: tuple[int, ...]) -> Softmax:
+        column, zeros = (jnp.zeros_like(like, row_type.dtype, (*rows, n)) for n in (1, size))
+        return Softmax(column - jnp.inf, column, zeros)
+
+    def results(out: jax.Array, maximum: jax.Array, total: jax.Array) -> list[jax.Array]:
+        arrays = [out.swapaxes(1, 2), maximum[..., 0], total[..., 0]]
+        out, maximum, total = tiling.cropped(arrays, shard.results)
+        # Zeros already, but where JAX differentiates this, the padding's cotangent stops here.
+        return [tiling.within(problem.query_lengths, out), maximum, total]
+
+    if _has_no_scores(problem):
+        return results(*start(problem.query, row_type.shape).finish(sinks))
+    tiles = _Tiles(shard, problem)
+    keys, values = _stacked(tiles.key, tiles.columns), _stacked(tiles.value, tiles.columns)
 
     # The checkpoints keep memory linear in length when JAX differentiates this function.
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def attend(row: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def attend(row: tuple[jax.Array, jax.Array]) -> Attended:
         q, query = row
 
         def add(state: Softmax, k: jax.Array, key: jax.Array, value: jax.Array) -> Softmax:
-            state, weights = state.rescaled(scores.tile(query, key, q, k))
-            (weights,) = scores.drop(q, k, weights)
-            weighted = state.weighted + scores.product("qk,kh->qh", weights, value)
+            state, weights = state.rescaled(tiles.logits(query, key, q, k)[0])
+            (weights,) = tiles.drop(q, k, weights)
+            weighted = state.weighted + tiles.product("qk,kh->qh", weights, value)
             return state._replace(weighted=weighted)
 
         @functools.partial(jax.checkpoint, prevent_cse=False)
         def step(state: Softmax, column: Any) -> tuple[Softmax, None]:
-            needed = scores.needed(q, column[0])
+            needed = tiles.needed(q, column[0])
             return lax.cond(needed, add, lambda state, *_: state, state, *column), None
 
-        zeros = jnp.zeros_like(query)
-        empty = Softmax(zeros[..., :1] - jnp.inf, zeros[..., :1], zeros)
-        return lax.scan(step, empty, (scores.column_starts, keys, values))[0].finish()
+        empty = start(query, query.shape[:3])
+        return lax.scan(step, empty, (tiles.column_starts, keys, values))[0].finish(sinks)
 
-    tiles = lax.map(attend, (scores.row_starts, _stacked(scores.query, scores.rows)))
-    out, lse = (
-        jnp.moveaxis(x, 0, 2).reshape(*x.shape[1:3], -1, x.shape[4])[:, :, : out_type.shape[1]]
-        for x in tiles
-    )
-    return [out.swapaxes(1, 2).astype(out_type.dtype), lse[..., 0]]
+    rows = lax.map(attend, (tiles.row_starts, _stacked(tiles.query, tiles.rows)))
+    return results(*map(_joined, rows))
 
 
 def backward(
     shard: Shard,
-    *,
-    out: jax.Array,
-    lse: jax.Array,
+    problem: Problem,
+    attended: Attended,
     dout: jax.Array,
-    reproducible: bool,
-    **operands: Any,
+    dlse: jax.Array | None,
+    gradients: tuple[str, ...],
 ) -> list[jax.Array]:
-    if operands["query"].size == 0 or operands["key"].size == 0:
-        return [jnp.zeros_like(out, r.dtype, r.shape) for r in shard.results]
-    scores = _Scores(shard, **operands)
-    dout = scores.by_head(dout, scores.rows)
-    delta = (dout * scores.by_head(out, scores.rows)).sum(-1, keepdims=True)
-    by_query = scores.query, dout, delta, tiling.pad(lse[..., None], {2: scores.rows})
-    inputs: Any = (scores.query, scores.key, scores.value, scores.bias)[: len(shard.results)]
+    dout = tiling.within(problem.query_lengths, dout)
+    delta = tiling.delta(attended, dout, dlse)
+    if _has_no_scores(problem):
+        names = [name for name in gradients if name != "sinks"]
+        totals = [jnp.zeros_like(getattr(problem, name)) for name in names]
+    else:
+        totals = _sums(_Tiles(shard, problem), attended, dout, delta, "bias" in gradients)
+    if problem.sinks is not None and "sinks" in gradients:
+        totals.append(tiling.sink_gradient(problem.sinks, attended, delta))
+    return tiling.cropped(totals, shard.results)
 
-    def gradients(q: jax.Array, k: jax.Array) -> list[jax.Array]:
-        query, dout, delta, lse = (lax.dynamic_slice_in_dim(x, q, scores.rows, 2) for x in by_query)
-        key, value = (lax.dynamic_slice_in_dim(x, k, scores.columns, 2) for x in inputs[1:3])
-        probs = tiling.shifted_exp(scores.tile(query, key, q, k), lse)
-        dropped, dprobs = scores.drop(q, k, probs, scores.product("qh,kh->qk", dout, value))
-        dscores = probs * (dprobs - delta)
-        over_queries = functools.partial(scores.einsum, "bngqk,bngqh->bnkh")
+
+def _sums(
+    tiles: _Tiles, attended: Attended, dout: jax.Array, delta: jax.Array, with_bias: bool
+) -> list[jax.Array]:
+    """The padded gradients of the query, key and value, and of the bias if it is asked for."""
+    by_query = [tiles.query, tiles.by_head(dout, tiles.rows)]
+    by_query += [tiling.pad(x[..., None], {2: tiles.rows}) for x in (delta, *attended[1:])]
+    biases, scale = [tiles.operands["bias"]] if with_bias else [], tiles.problem.scale
+
+    def terms(q: jax.Array, k: jax.Array) -> list[jax.Array]:
+        query, dout, delta, *saved = (
+            lax.dynamic_slice_in_dim(x, q, tiles.rows, 2) for x in by_query
+        )
+        key, value = (
+            lax.dynamic_slice_in_dim(x, k, tiles.columns, 2) for x in (tiles.key, tiles.value)
+        )
+        logits, slope = tiles.logits(query, key, q, k)
+        probs = tiling.probabilities(logits, *saved)
+        dropped, dprobs = tiles.drop(q, k, probs, tiles.product("qh,kh->qk", dout, value))
+        dlogits = probs * (dprobs - delta)
+        dscores = dlogits * slope
+        over_queries = functools.partial(tiles.einsum, "bngqk,bngqh->bnkh")
         return [
-            scores.product("qk,kh->qh", dscores, key) * scores.scale,
-            over_queries(scores.grouped(dscores), scores.grouped(query)) * scores.scale,
-            over_queries(scores.grouped(dropped), scores.grouped(dout)),
-            *(
-                dscores.sum([d for d in range(4) if bias.shape[d] == 1], keepdims=True)
-                for bias in inputs[3:]
-            ),
+            tiles.product("qk,kh->qh", dscores, key) * scale,
+            over_queries(tiles.grouped(dscores), tiles.grouped(query)) * scale,
+            over_queries(tiles.grouped(dropped), tiles.grouped(dout)),
+            *(dlogits.sum([d for d in range(4) if x.shape[d] == 1], keepdims=True) for x in biases),
         ]
+
+    def skip(q: jax.Array, k: jax.Array) -> list[jax.Array]:
+        return [jnp.zeros_like(dout, x.dtype, x.shape) for x in jax.eval_shape(terms, q, k)]
 
     def step(totals: list[jax.Array], start: jax.Array) -> tuple[list[jax.Array], None]:
         q, k = start
-
-        def skip(q: jax.Array, k: jax.Array) -> list[jax.Array]:
-            return [jnp.zeros_like(out, x.dtype, x.shape) for x in jax.eval_shape(gradients, q, k)]
-
-        if scores.ragged:
-            parts = lax.cond(scores.needed(q, k), gradients, skip, q, k)
-        else:
-            parts = gradients(q, k)
+        parts = lax.cond(tiles.needed(q, k), terms, skip, q, k) if tiles.dynamic else terms(q, k)
         zero = np.int32(0)
         places = [[zero, zero, at, zero] for at in (q, k, k)]
-        places += [scores.place(bias, q, k)[0] for bias in inputs[3:]]
+        places += [tiles.place(bias, q, k)[0] for bias in biases]
         return list(map(_add_at, totals, parts, places)), None
 
-    starts = np.stack(np.meshgrid(scores.row_starts, scores.column_starts), -1).reshape(-1, 2)
-    starts = starts[scores.reach(scores.static_limits, *starts.T)]
-    totals, _ = lax.scan(step, list(map(jnp.zeros_like, inputs)), starts)
-    totals[:3] = [x.swapaxes(1, 2) for x in totals[:3]]
-    return tiling.cropped(totals, shard.results)
+    starts = np.stack(np.meshgrid(tiles.row_starts, tiles.column_starts), -1).reshape(-1, 2)
+    starts = starts[tiles.reach(tiles.static_limits, *starts.T)]
+    zeros = [jnp.zeros_like(x, tiles.dtype) for x in (tiles.query, tiles.key, tiles.value, *biases)]
+    totals, _ = lax.scan(step, zeros, starts)
+    return [x.swapaxes(1, 2) for x in totals[:3]] + totals[3:]
 
 
 def _stacked(x: jax.Array, tile: int) -> jax.Array:
     """(batch, heads, length, size) as (tiles, batch, heads, tile, size)."""
-    return jnp.moveaxis(x.reshape(*x.shape[:2], -1, tile, x.shape[3]), 2, 0)
+    return jnp.moveaxis(x.reshape(*x.shape[:2], x.shape[2] // tile, tile, x.shape[3]), 2, 0)
+
+
+def _joined(x: jax.Array) -> jax.Array:
+    """Undoes `_stacked`."""
+    return jnp.moveaxis(x, 0, 2).reshape(*x.shape[1:3], x.shape[0] * x.shape[3], x.shape[4])
 
 
 def _add_at(total: jax.Array, part: jax.Array, start: list[Any]) -> jax.Array:

@@ -86,7 +86,10 @@ def corner(shard: Shard, start: jax.Array, transposed: bool = False) -> jax.Arra
 def dense(
     stream: Stream, threshold: Any, shape: tuple[int, ...], start: Any, *, aligned: bool
 ) -> jax.Array:
-    """For XLA: the mask of `shape` (batch, heads, queries, keys) that starts at `start`."""
+    """For XLA: the mask of `shape` (batch, heads, queries, keys) that starts at `start`.
+
+    The first query and key may differ by batch entry, as arrays of shape (batch, 1, 1, 1).
+    """
     # With a constant key, XLA would spend seconds folding the whole mask while it compiles.
     stream = lax.optimization_barrier(stream)
     sizes = (*shape[:3], -(-shape[3] // WORD))
@@ -97,7 +100,7 @@ def dense(
     )
     words = HeadMask.of(stream, threshold, batch, head).words(query, key, aligned)
     bits = (words[..., None] >> _iota((1, 1, 1, 1, WORD), 4)) & U32(1)
-    return bits.reshape(*sizes[:3], sizes[3] * WORD)[..., : shape[3]] != 0
+    return bits.reshape(*words.shape[:3], sizes[3] * WORD)[..., : shape[3]] != 0
 
 
 def _iota(shape: tuple[int, ...], dim: int) -> jax.Array:

@@ -1,0 +1,79 @@
+"""One call of attention, as every backend sees it. `cuda/attention/problem.cuh` is its twin."""
+
+# ruff: noqa: RUF009  (`_array` makes a field, not a default)
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._core.plan import Dims
+from jaxops._core.stream import Stream
+
+Window = tuple[int | None, int | None]
+
+OPEN = 2**31 - 1  # a side of a traced window that hides nothing
+
+
+def _array(dims: Dims | None = None) -> Any:
+    """An operand. Work splits along the query's batch (0) and heads (2), which `dims` locates."""
+    return dataclasses.field(metadata=dict(dims=dims))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Problem:
+    """The arrays, then the settings that are known when tracing."""
+
+    query: jax.Array = _array((0, None, 2, None))  # (batch, queries, heads, size)
+    key: jax.Array = _array((0, None, 2, None))  # (batch, keys, key heads, size)
+    value: jax.Array = _array((0, None, 2, None))  # (batch, keys, key heads, value size)
+    bias: jax.Array | None = _array((0, 2, None, None))  # broadcasts to the scores
+    mask: jax.Array | None = _array((0, 2, None, None))  # likewise
+    sinks: jax.Array | None = _array((2,))  # (heads,), in the dtype of the arithmetic
+    query_lengths: jax.Array | None = _array((0,))  # (batch,) int32, like the next three
+    key_lengths: jax.Array | None = _array((0,))
+    query_offset: jax.Array | None = _array((0,))
+    key_offset: jax.Array | None = _array((0,))
+    query_segments: jax.Array | None = _array((0, None))  # (batch, queries) int32
+    key_segments: jax.Array | None = _array((0, None))  # (batch, keys) int32
+    traced_window: jax.Array | None = _array()  # (left, right) int32; it holds beside `window`
+    stream: Stream | None = _array()
+    rate: jax.Array | None = _array()
+
+    scale: float
+    soft_cap: float | None
+    window: Window  # how far a query sees to each side, between positions with their offsets
+    broadcast_dropout: bool
+    precision: Any
+    reproducible: bool
+    kernels: str | None
+
+    def arrays(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in DIMS}
+
+    def settings(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in DIMS}
+
+
+# The names of the operands, and how each splits. None is for one that every shard gets whole.
+DIMS: dict[str, Dims | None] = {
+    field.name: field.metadata["dims"] for field in dataclasses.fields(Problem) if field.metadata
+}
+
+
+class Attended(NamedTuple):
+    """What the forward pass returns and saves.
+
+    A row's logsumexp is `maximum + log(total)`, its sink included. The two stay apart, since the
+    sum would lose the logarithm beside a maximum of -1e9. Both are 0 in a row that saw nothing.
+    """
+
+    out: jax.Array  # (batch, queries, heads, value size)
+    maximum: jax.Array  # (batch, heads, queries): at or a little below the largest logit
+    total: jax.Array  # (batch, heads, queries): the sum of exp(logit - maximum)
+
+    def logsumexp(self) -> jax.Array:
+        """It is -inf in a row that saw nothing, and has no gradient there."""
+        seen = self.total != 0
+        return jnp.where(seen, self.maximum + jnp.log(jnp.where(seen, self.total, 1)), -jnp.inf)
