@@ -4,6 +4,7 @@ from jaxops import math, sparsify
 from jaxops._include import include_dir
 from jaxops._ops.activation.api import bias_activation, bias_activation_dropout
 from jaxops._ops.attention.api import dot_product_attention
+from jaxops._ops.attention.merge import merge_attention
 from jaxops._ops.attention_dropout.api import (
     attention_dropout,
     attention_dropout_mask,
@@ -31,6 +32,7 @@ __all__ = [
     "dropout_mask",
     "include_dir",
     "math",
+    "merge_attention",
     "softmax_cross_entropy",
     "sparsify",
 ]

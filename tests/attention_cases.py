@@ -14,6 +14,11 @@ SEED = 0x0123456789ABCDEF
 KEY = np.array([SEED >> 32, SEED % 2**32], np.uint32)
 
 
+def finest(backend):
+    """The dtype that shows a backend's errors best."""
+    return jnp.float16 if backend == "cuda" else np.float32
+
+
 def problem(
     shape,
     dtype,

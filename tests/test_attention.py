@@ -9,7 +9,17 @@ import pytest
 
 import jaxops
 from tests import attention_reference as reference
-from tests.attention_cases import KEY, SEED, assert_close, check, expected, passes, problem, run
+from tests.attention_cases import (
+    KEY,
+    SEED,
+    assert_close,
+    check,
+    expected,
+    finest,
+    passes,
+    problem,
+    run,
+)
 from tests.conftest import ON_GPU
 from tests.helpers import assert_equal, custom_calls, f64, lowered_text, normal
 
@@ -34,11 +44,6 @@ def backend(request, monkeypatch):
 @pytest.fixture(params=[pytest.param(name, marks=pytest.mark.gpu) for name in CUDA])
 def cuda(request, monkeypatch):
     return select(request.param, monkeypatch)
-
-
-def finest(backend):
-    """The dtype that shows a backend's errors best."""
-    return F16 if backend == "cuda" else np.float32
 
 
 def cases(table):
@@ -427,11 +432,11 @@ def test_bad_arguments(change, error, message):
 
 
 def test_bad_choices_of_kernel_and_sharding(monkeypatch):
-    def over_sequence(x):
-        return jaxops.dot_product_attention(x, x, x, shard_spec=jax.P(None, "i"))
+    def over_a_head(x):
+        return jaxops.dot_product_attention(x, x, x, shard_spec=jax.P(None, None, None, "i"))
 
-    with pytest.raises(ValueError, match="only the batch and the heads"):
-        jax.vmap(over_sequence, axis_name="i")(X[None])
+    with pytest.raises(ValueError, match="but not a head"):
+        jax.vmap(over_a_head, axis_name="i")(X[None])
     monkeypatch.setenv("JAXOPS_ATTENTION_KERNELS", "sm70")
     with pytest.raises(ValueError, match="'sm80' or 'sm86', got 'sm70'"):
         jaxops.dot_product_attention(X, X, X)

@@ -74,14 +74,13 @@ def test_one_key_head_serves_split_query_heads(cpus):
     assert collectives == {"all-reduce"}
 
 
-@pytest.mark.parametrize(
-    ("kind", "backend"),
-    [(AxisType.Auto, "pallas"), (AxisType.Auto, None), (AxisType.Explicit, None)],
-)
-def test_a_sharded_sequence_gives_the_right_result(cpus, kind, backend):
-    arrays, options = problem((2, 16, 40, 2, 2, 8), np.float32, is_causal=True)
-    sharded = put(make_mesh(cpus, kind), arrays, P("model", "data"))
-    results, _ = run_sharded(functools.partial(passes, **options, backend=backend), *sharded)
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_sharded_cache_serves_one_query(cpus, kind):
+    arrays, options = problem((2, 1, 40, 2, 2, 8), np.float32, is_causal=True, query_offset=30)
+    sharded = put(make_mesh(cpus, kind), arrays, P("model"))
+    sharding = NamedSharding(make_mesh(cpus, kind), P("model", "data"))
+    sharded[1:3] = jax.device_put(arrays[1:3], sharding)
+    results, _ = run_sharded(functools.partial(passes, **options), *sharded)
     assert_close(results, expected(arrays, options))
 
 

@@ -1,5 +1,6 @@
 """A kernel: three implementations of one function behind a JAX primitive."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxops._core import partition
+from jaxops._core import annotations, partition
 from jaxops._core.backend import Backend, UnsupportedError, candidates
 from jaxops._core.plan import Dims, Options, Placement, Plan, Result, Shard, Split
 
@@ -24,11 +25,22 @@ class Kernel:
     item, and returns arrays of the types `shard.results`. It states a limit by raising
     UnsupportedError. `xla` is the definition: it takes every input, empty arrays included, and
     it is what gets differentiated where no `Op` supplies a faster rule.
+
+    Across the dimension `exchanged`, the implementations run collectives of their own, over
+    `shard.axes`. The compiler could not find those in `xla`, so that too is run shard by shard
+    wherever Auto axes may split this dimension.
     """
 
     def __init__(
-        self, name: str, *, xla: Implementation, pallas: Implementation, cuda: Implementation
+        self,
+        name: str,
+        *,
+        xla: Implementation,
+        pallas: Implementation,
+        cuda: Implementation,
+        exchanged: int | None = None,
     ) -> None:
+        self._exchanged = exchanged
         self._implementations = {"xla": xla, "pallas": pallas, "cuda": cuda}
         self._primitive = primitive = Primitive(f"jaxops_{name}")
         primitive.multiple_results = True
@@ -125,11 +137,20 @@ class Kernel:
                             f"backend={backend!r} cannot run {self._primitive.name}: {error} "
                             "With backend=None another backend takes over."
                         ) from None
-            # Over Auto axes, the compiler partitions the definition's plain ops.
             run = functools.partial(self._run, "xla", platform)
+            if not empty and self._may_exchange(ctx, plan):
+                with contextlib.suppress(UnsupportedError):
+                    return partition.over_all_axes(run, plan, ctx, *arrays)
+            # Over Auto axes, the compiler partitions the definition's plain ops.
             return partition.over_explicit_axes(run, plan, *arrays)
 
         return mlir.lower_fun(first_that_applies)(partition.lowering_context(ctx), *values)
+
+    def _may_exchange(self, ctx: mlir.LoweringRuleContext, plan: Plan) -> bool:
+        result = plan.results[0]
+        if self._exchanged is None or self._exchanged not in result.dims:
+            return False
+        return annotations.splits_a_dimension(ctx, result.shape[result.dims.index(self._exchanged)])
 
     def _batch(
         self, arrays: Sequence[jax.Array], axes: Sequence[int | None], *, plan: Plan, devices: Any

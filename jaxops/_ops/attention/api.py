@@ -10,9 +10,8 @@ from jax.typing import ArrayLike
 from jaxops._core import checks
 from jaxops._core.backend import Backend
 from jaxops._core.partition import reshard_like
-from jaxops._core.stream import make_stream
 from jaxops._ops.attention import arguments, op
-from jaxops._ops.attention.problem import Problem
+from jaxops._ops.attention.describe import describe
 
 
 def dot_product_attention(
@@ -83,8 +82,10 @@ def dot_product_attention(
       precision: of the matrix products on float32 inputs, as in `jnp.einsum`.
       reproducible: whether the CUDA backward pass must give the same bits on every run.
       offset: selects one of 2**64 independent masks for the key, such as one for each layer.
-      shard_spec: inside `shard_map` or `pmap`, the axes that split the batch and the heads of
-        `query`. With it the shards together get the mask of the whole batch.
+      shard_spec: inside `shard_map` or `pmap`, the axes that split the batch, the sequence and the
+        heads of `query`. With it the shards together get the result and the mask of the whole call.
+        If it splits the sequence, `key`, `value` and the ids are split alike, lengths and offsets
+        are those of the whole sequence, and `bias` and `mask` hold a shard's rows over all keys.
       backend: "cuda", "pallas" or "xla". None takes the fastest that can run.
     """
     if return_residual and return_logsumexp:
@@ -99,54 +100,34 @@ def dot_product_attention(
     q, k, v = arguments.inputs(query, key, value)
     rank = checks.floating("query", query).ndim
     options = arguments.options(backend, shard_spec, rank)
-    batch, queries, heads, _ = q.shape
-    keys = k.shape[1]
-
-    rate = checks.rate(dropout_rate, "dropout_rate", like=q.dtype)
-    if rate is not None and dropout_key is None:
-        raise ValueError(
-            f"a dropout_rate that is traced or above 0 needs a dropout_key, got {dropout_rate} "
-            "and no key. Pass dropout_key=jax.random.key(seed)."
-        )
-    scaled, static_scale = arguments.scale(scale, q)
+    axes = arguments.sequence_axes(shard_spec, rank)
+    problem = describe(
+        *(q, k, v, bias, mask),
+        axes=axes,
+        scale=scale,
+        is_causal=is_causal,
+        query_seq_lengths=query_seq_lengths,
+        key_value_seq_lengths=key_value_seq_lengths,
+        local_window_size=local_window_size,
+        segment_ids=segment_ids,
+        logits_soft_cap=logits_soft_cap,
+        sinks=sinks,
+        query_offset=query_offset,
+        key_offset=key_offset,
+        dropout_rate=dropout_rate,
+        dropout_key=dropout_key,
+        broadcast_dropout=broadcast_dropout,
+        precision=precision,
+        reproducible=reproducible,
+        offset=offset,
+    )
     if packed is not None:
         # Where the query is changed before the kernel, its gradient takes the same way back.
-        direct = scaled is q and static_scale > 0
+        direct = problem.query is q and problem.scale > 0
         packed = (packed if rank == 4 else packed[None]) if direct else None
-    query_segments, key_segments = arguments.segments(segment_ids, batch, queries, keys)
-    first_query = arguments.position("query_offset", query_offset, batch, queries)
-    first_key = arguments.position("key_offset", key_offset, batch, keys)
-    window, traced_window = arguments.window(local_window_size, is_causal)
-    if first_query is None and first_key is None:
-        window = arguments.narrowed(window, queries, keys)
-    per_entry = (batch,), "one length for each batch entry"
-    problem = Problem(
-        query=scaled,
-        key=k,
-        value=v,
-        bias=arguments.bias(bias, (batch, heads, queries, keys)),
-        mask=arguments.mask(mask, (batch, heads, queries, keys)),
-        sinks=arguments.sinks(sinks, q),
-        query_lengths=arguments.integers("query_seq_lengths", query_seq_lengths, *per_entry),
-        key_lengths=arguments.integers("key_value_seq_lengths", key_value_seq_lengths, *per_entry),
-        query_offset=first_query,
-        key_offset=first_key,
-        query_segments=query_segments,
-        key_segments=key_segments,
-        traced_window=traced_window,
-        stream=None if rate is None else make_stream(dropout_key, offset, "dropout_key"),
-        rate=rate,
-        scale=static_scale,
-        soft_cap=arguments.soft_cap(logits_soft_cap),
-        window=window,
-        broadcast_dropout=bool(broadcast_dropout),
-        precision=arguments.precision(precision),
-        reproducible=bool(reproducible),
-        kernels=arguments.kernels(),
-    )
-    out, lse = op.attend(options, problem, packed, bool(return_residual or return_logsumexp))
+    out, lse = op.attend(options, axes, problem, packed, bool(return_residual or return_logsumexp))
     sharding = jax.typeof(q).sharding
-    if any(tuple(sharding.spec)[1::2]):  # The kernel has gathered these dimensions.
+    if any(tuple(sharding.spec)[1::2]):  # The kernel may have gathered these dimensions.
         out = reshard_like(out, sharding)
     added = tuple(range(4 - rank))
     if lse is None:

@@ -3,15 +3,18 @@
 import math
 import operator
 import os
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
+from jaxops._core.partition import axis_names
 from jaxops._core.plan import Options
 from jaxops._ops.attention.problem import OPEN, Window
 
@@ -68,12 +71,19 @@ def options(backend: str | None, shard_spec: PartitionSpec | None, rank: int) ->
     if shard_spec is None:
         return checked
     entries = (None,) * (4 - rank) + tuple(shard_spec)
-    if any(entries[1::2]):
+    if any(entries[3:]):
         raise ValueError(
-            f"shard_spec may split only the batch and the heads of query, got {shard_spec}. "
-            "Gather the sequence first, or leave its sharding to jax.jit."
+            "shard_spec may split the batch, the sequence and the heads of query, but not a head, "
+            f"got {shard_spec}. Gather the last dimension first."
         )
     return checks.options(backend, PartitionSpec(*entries), 4)
+
+
+def sequence_axes(shard_spec: PartitionSpec | None, rank: int) -> tuple[Hashable, ...]:
+    """The axes of a checked `shard_spec` that split the sequence."""
+    entries = (None,) * (4 - rank) + tuple(shard_spec or ()) + (None,) * 2
+    names = axis_names(entries[1])
+    return names if names and lax.axis_size(names) > 1 else ()
 
 
 def bias(value: ArrayLike | None, scores: tuple[int, ...]) -> jax.Array | None:

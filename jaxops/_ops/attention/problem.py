@@ -15,28 +15,31 @@ Window = tuple[int | None, int | None]
 
 OPEN = 2**31 - 1  # a side of a traced window that hides nothing
 
+# The dimensions of the work, by which the operands mark theirs.
+BATCH, QUERIES, HEADS, KEYS = range(4)
 
-def _array(dims: Dims | None = None) -> Any:
-    """An operand. Work splits along the query's batch (0) and heads (2), which `dims` locates."""
-    return dataclasses.field(metadata=dict(dims=dims))
+
+def _array(*dims: int | None) -> Any:
+    """An operand, which is split, sliced and passed between devices as its `dims` say."""
+    return dataclasses.field(metadata=dict(dims=dims or None))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Problem:
     """The arrays, then the settings that are known when tracing."""
 
-    query: jax.Array = _array((0, None, 2, None))  # (batch, queries, heads, size)
-    key: jax.Array = _array((0, None, 2, None))  # (batch, keys, key heads, size)
-    value: jax.Array = _array((0, None, 2, None))  # (batch, keys, key heads, value size)
-    bias: jax.Array | None = _array((0, 2, None, None))  # broadcasts to the scores
-    mask: jax.Array | None = _array((0, 2, None, None))  # likewise
-    sinks: jax.Array | None = _array((2,))  # (heads,), in the dtype of the arithmetic
-    query_lengths: jax.Array | None = _array((0,))  # (batch,) int32, like the next three
-    key_lengths: jax.Array | None = _array((0,))
-    query_offset: jax.Array | None = _array((0,))
-    key_offset: jax.Array | None = _array((0,))
-    query_segments: jax.Array | None = _array((0, None))  # (batch, queries) int32
-    key_segments: jax.Array | None = _array((0, None))  # (batch, keys) int32
+    query: jax.Array = _array(BATCH, QUERIES, HEADS, None)
+    key: jax.Array = _array(BATCH, KEYS, HEADS, None)  # the query's heads are a multiple of these
+    value: jax.Array = _array(BATCH, KEYS, HEADS, None)  # with a head size of its own
+    bias: jax.Array | None = _array(BATCH, HEADS, QUERIES, KEYS)  # broadcasts to the scores
+    mask: jax.Array | None = _array(BATCH, HEADS, QUERIES, KEYS)  # likewise
+    sinks: jax.Array | None = _array(HEADS)  # in the dtype of the arithmetic
+    query_lengths: jax.Array | None = _array(BATCH)  # int32, like the next five
+    key_lengths: jax.Array | None = _array(BATCH)
+    query_offset: jax.Array | None = _array(BATCH)
+    key_offset: jax.Array | None = _array(BATCH)
+    query_segments: jax.Array | None = _array(BATCH, QUERIES)
+    key_segments: jax.Array | None = _array(BATCH, KEYS)
     traced_window: jax.Array | None = _array()  # (left, right) int32; it holds beside `window`
     stream: Stream | None = _array()
     rate: jax.Array | None = _array()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxops._core import checks
 from jaxops._ops.attention.problem import Attended
 
 
@@ -16,6 +17,15 @@ class Softmax(NamedTuple):
     total: Any
     weighted: Any  # the values, summed with weights `exp(logit - maximum)`
 
+    @classmethod
+    def empty(cls, query: jax.Array, value_size: int) -> "Softmax":
+        """The state before any key, with the leading dimensions of `query`."""
+        # Made from the query, the zeros have its sharding.
+        column = jnp.zeros_like(query.sum(-1, keepdims=True), checks.compute_dtype(query.dtype))
+        return cls(
+            column - jnp.inf, column, jnp.broadcast_to(column, (*query.shape[:-1], value_size))
+        )
+
     def rescaled(self, logits: jax.Array) -> tuple["Softmax", jax.Array]:
         """The state that counts `logits` too, and the weights with which to add their values."""
         maximum = jnp.maximum(self.maximum, jax.lax.stop_gradient(logits.max(-1, keepdims=True)))
@@ -23,6 +33,15 @@ class Softmax(NamedTuple):
         factor, weights = jnp.exp(self.maximum - shift), jnp.exp(logits - shift)
         total = self.total * factor + weights.sum(-1, keepdims=True)
         return Softmax(maximum, total, self.weighted * factor), weights
+
+    def joined(self, part: Attended) -> "Softmax":
+        """The state that counts the finished results of other keys too."""
+        theirs = jnp.where(part.total == 0, -jnp.inf, part.maximum)
+        maximum = jnp.maximum(self.maximum, theirs)
+        factor = jnp.exp(self.maximum - finite(maximum))
+        weight = jnp.exp(theirs - finite(maximum)) * part.total
+        total = self.total * factor + weight
+        return Softmax(maximum, total, self.weighted * factor + part.out * weight)
 
     def finish(self, sinks: jax.Array | None) -> Attended:
         """The rows' results. `sinks` is a last column of logits, which has no values."""
@@ -85,3 +104,8 @@ def cropped(arrays: Sequence[jax.Array], types: Sequence[Any]) -> list[jax.Array
     """The arrays without their padding, in their final dtypes."""
     pairs = zip(arrays, types, strict=True)
     return [jax.lax.slice(x, [0] * x.ndim, like.shape).astype(like.dtype) for x, like in pairs]
+
+
+def add_at(total: jax.Array, part: jax.Array, start: Sequence[Any]) -> jax.Array:
+    before = jax.lax.dynamic_slice(total, start, part.shape)
+    return jax.lax.dynamic_update_slice(total, before + part.astype(total.dtype), start)

@@ -114,12 +114,8 @@ def _has_no_scores(problem: Problem) -> bool:
 
 
 def forward(shard: Shard, problem: Problem) -> list[jax.Array]:
-    row_type, size = shard.results[1], problem.value.shape[3]
+    size = problem.value.shape[3]
     sinks = None if problem.sinks is None else problem.sinks[None, :, None, None]
-
-    def start(like: jax.Array, rows: tuple[int, ...]) -> Softmax:
-        column, zeros = (jnp.zeros_like(like, row_type.dtype, (*rows, n)) for n in (1, size))
-        return Softmax(column - jnp.inf, column, zeros)
 
     def results(out: jax.Array, maximum: jax.Array, total: jax.Array) -> list[jax.Array]:
         arrays = [out.swapaxes(1, 2), maximum[..., 0], total[..., 0]]
@@ -128,7 +124,7 @@ def forward(shard: Shard, problem: Problem) -> list[jax.Array]:
         return [tiling.within(problem.query_lengths, out), maximum, total]
 
     if _has_no_scores(problem):
-        return results(*start(problem.query, row_type.shape).finish(sinks))
+        return results(*Softmax.empty(problem.query.swapaxes(1, 2), size).finish(sinks))
     tiles = _Tiles(shard, problem)
     keys, values = _stacked(tiles.key, tiles.columns), _stacked(tiles.value, tiles.columns)
 
@@ -148,7 +144,7 @@ def forward(shard: Shard, problem: Problem) -> list[jax.Array]:
             needed = tiles.needed(q, column[0])
             return lax.cond(needed, add, lambda state, *_: state, state, *column), None
 
-        empty = start(query, query.shape[:3])
+        empty = Softmax.empty(query, size)
         return lax.scan(step, empty, (tiles.column_starts, keys, values))[0].finish(sinks)
 
     rows = lax.map(attend, (tiles.row_starts, _stacked(tiles.query, tiles.rows)))
@@ -212,7 +208,7 @@ def _sums(
         zero = np.int32(0)
         places = [[zero, zero, at, zero] for at in (q, k, k)]
         places += [tiles.place(bias, q, k)[0] for bias in biases]
-        return list(map(_add_at, totals, parts, places)), None
+        return list(map(tiling.add_at, totals, parts, places)), None
 
     starts = np.stack(np.meshgrid(tiles.row_starts, tiles.column_starts), -1).reshape(-1, 2)
     starts = starts[tiles.reach(tiles.static_limits, *starts.T)]
@@ -229,9 +225,3 @@ def _stacked(x: jax.Array, tile: int) -> jax.Array:
 def _joined(x: jax.Array) -> jax.Array:
     """Undoes `_stacked`."""
     return jnp.moveaxis(x, 0, 2).reshape(*x.shape[1:3], x.shape[0] * x.shape[3], x.shape[4])
-
-
-def _add_at(total: jax.Array, part: jax.Array, start: list[Any]) -> jax.Array:
-    return lax.dynamic_update_slice(
-        total, lax.dynamic_slice(total, start, part.shape) + part, start
-    )
