@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
+from flax import errors, linen, nnx
 
 import jaxops.linen
 import jaxops.nnx
+from tests import attention_reference as reference
 from tests.helpers import assert_equal, f64, normal
 from tests.training_models import assert_close
 
@@ -131,6 +132,93 @@ def test_nnx_decodes_what_a_bound_is_causal_computes():
     assert_close(np.concatenate([step(layer, X[:, i : i + 1]) for i in range(5)], 1), expected)
 
 
+@pytest.mark.parametrize(
+    ("layers", "limit"),
+    [
+        (jaxops.linen, "bound"),
+        (jaxops.linen, "passed"),
+        (linen, "bound"),
+        (jaxops.nnx, "bound"),
+        (nnx, "bound"),
+    ],
+    ids=lambda x: getattr(x, "__name__", x),
+)
+def test_decoding_with_a_causal_window(layers, limit):
+    limits, padding = dict(is_causal=True, local_window_size=2), np.arange(5) != 1
+    call = dict(mask=padding[None, None, None]) | (limits if limit == "passed" else {})
+    function = functools.partial(jaxops.linen.attention_fn, **limits if limit == "bound" else {})
+    visible = (MASK & ~np.tri(5, k=-3, dtype=bool)) & padding
+    if layers in (linen, jaxops.linen):
+        layer = layers.MultiHeadAttention(2, decode=True, attention_fn=function)
+        state = jax.jit(functools.partial(layer.init, **call))(KEY, X)
+        expected = linen.MultiHeadAttention(2).apply(state, X, mask=visible)
+
+        def step(state, x):
+            out, cache = layer.apply(state, x, **call, mutable="cache")
+            return state | cache, out
+    else:
+        layer = layers.MultiHeadAttention(2, 8, attention_fn=function, rngs=nnx.Rngs(0))
+        expected = nnx.MultiHeadAttention(2, 8, rngs=nnx.Rngs(0))(X, mask=visible, decode=False)
+        layer.init_cache(X.shape)
+        graph, state = nnx.split(layer)
+
+        def step(state, x):
+            layer = nnx.merge(graph, state, copy=True)
+            out = layer(x, **call, decode=True)
+            return nnx.state(layer), out
+
+    _, steps = jax.lax.scan(step, state, X.swapaxes(0, 1)[:, :, None])
+    assert_close(steps[:, :, 0].swapaxes(0, 1), expected)
+
+
+@pytest.mark.parametrize("merged", [True, False])
+@pytest.mark.parametrize("layers", [jaxops.linen, jaxops.nnx], ids=["linen", "nnx"])
+def test_options_of_the_call_and_of_the_layer(layers, merged):
+    x, bias = np.stack([X, -X]), normal(3, (2, 5, 5))  # with two batch dimensions
+    limits = dict(
+        segment_ids=np.tile(np.int32([0, 0, 0, 1, 1]), (4, 1)),
+        query_seq_lengths=np.int32([5, 4, 5, 5]),
+        key_value_seq_lengths=np.int32([5, 5, 2, 4]),
+    )
+    call = {name: x.reshape(2, 2, *x.shape[1:]) for name, x in limits.items()} | dict(bias=bias)
+    options = dict(logits_soft_cap=0.5, use_sinks=True, sinks_init=BIASED["bias_init"])
+    if layers is jaxops.linen:
+        layer = layers.MultiHeadAttention(2, use_bias=False, **options)
+        params = layer.init(KEY, x)["params"]
+
+        def apply(params, *inputs, **call):
+            return layer.apply(dict(params=params), *inputs, **call)
+    else:
+        layer = layers.MultiHeadAttention(2, 8, use_bias=False, **options, rngs=nnx.Rngs(0))
+        graph, state = nnx.split(layer)
+        params = nnx.to_pure_dict(state)
+
+        def apply(params, *inputs, **call):
+            return nnx.merge(graph, params)(*inputs, **call, decode=False)
+
+    def attend(params, window):
+        return apply(params, x, x if merged else x.copy(), **call, local_window_size=window)
+
+    out, (gradients,) = jax.jit(lambda w: passes(lambda p: attend(p, w), params))(1)
+    assert set(params) == {"query", "key", "value", "out", "sinks"}
+    flat, last = x.reshape(4, 5, 8), f64(params["out"]["kernel"])
+    heads = [
+        np.tensordot(flat, f64(params[name]["kernel"]), 1) for name in ("query", "key", "value")
+    ]
+    dout = np.tensordot(normal(2, x.shape).reshape(flat.shape), last, (2, 2))
+    wanted = reference.attention(
+        *heads,
+        bias,
+        dout,
+        logits_soft_cap=0.5,
+        sinks=params["sinks"],
+        local_window_size=1,
+        **limits,
+    )
+    assert_close(out, np.tensordot(wanted["out"], last, 2).reshape(x.shape))
+    assert_close(gradients["sinks"], wanted["dsinks"])
+
+
 def test_nnx_reports_the_mistakes_that_flax_does():
     layer, _ = nnx_pair(dropout_rate=0.1, keep_rngs=False)
     with pytest.raises(ValueError, match="No `deterministic`"):
@@ -139,8 +227,16 @@ def test_nnx_reports_the_mistakes_that_flax_does():
         layer(X, deterministic=False)
     with pytest.raises(ValueError, match="Incompatible input dimension"):
         layer(X[..., :4], deterministic=True)
-    with pytest.raises(ValueError, match="sow_weights"):
-        layer(X, deterministic=True, sow_weights=True)
+
+
+def test_linen_reports_parameters_of_another_shape():
+    variables = linen.MultiHeadAttention(2).init(KEY, X)
+    for layer in (
+        jaxops.linen.MultiHeadAttention(4),
+        jaxops.linen.MultiHeadAttention(2, out_features=3),
+    ):
+        with pytest.raises(errors.ScopeParamShapeError):
+            layer.apply(variables, X)
 
 
 @pytest.mark.parametrize("dtype", [None, jnp.bfloat16])

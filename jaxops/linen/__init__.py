@@ -1,6 +1,6 @@
 """Layers for Flax linen. They need the `flax` extra."""
 
-from jaxops._attention_fn import attention_fn
+from jaxops._flax.attention_fn import attention_fn
 from jaxops.linen._attention import MultiHeadAttention, MultiHeadDotProductAttention
 from jaxops.linen._dense import Dense, DenseActivation
 from jaxops.linen._dropout import Dropout

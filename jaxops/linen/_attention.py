@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 from flax import linen
+from jax.typing import ArrayLike
 
-from jaxops import _attention_fn, _self_attention
-
-_PROJECTIONS = "query", "key", "value", "out"
+from jaxops._flax import call_options, self_attention
+from jaxops._flax.attention_fn import attention_fn
 
 
 class MultiHeadDotProductAttention(linen.MultiHeadDotProductAttention):
@@ -17,9 +17,15 @@ class MultiHeadDotProductAttention(linen.MultiHeadDotProductAttention):
 
     Self-attention takes one product for query, key and value, and one for their gradients. Other
     uses, such as cross-attention and decoding, take Flax's three.
+
+    `logits_soft_cap` is that of `jaxops.dot_product_attention`. With `use_sinks` the layer has one
+    more parameter, `sinks`, which holds a logit for each head.
     """
 
-    attention_fn: Callable[..., jax.Array] = _attention_fn.attention_fn
+    attention_fn: Callable[..., jax.Array] = attention_fn
+    logits_soft_cap: float | None = None
+    use_sinks: bool = False
+    sinks_init: linen.initializers.Initializer = linen.initializers.zeros
 
     @linen.compact
     def __call__(  # type: ignore[override]
@@ -31,23 +37,46 @@ class MultiHeadDotProductAttention(linen.MultiHeadDotProductAttention):
         mask: jax.Array | None = None,
         deterministic: bool | None = None,
         dropout_rng: jax.Array | None = None,
+        is_causal: bool = False,
+        bias: ArrayLike | None = None,
+        segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+        query_seq_lengths: ArrayLike | None = None,
+        key_value_seq_lengths: ArrayLike | None = None,
+        local_window_size: ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None = None,
         defer_bias: bool = False,
         **others: Any,
     ) -> Any:
-        """With `defer_bias`, returns `(output, bias)`, which a norm sums as its `input_bias`."""
+        """Flax's call, and more arguments of `jaxops.dot_product_attention`.
+
+        When decoding, the keys that these describe are those of the whole cache. With `defer_bias`,
+        returns `(output, bias)`, which a norm sums as its `input_bias`.
+        """
+        extras = call_options.given(
+            is_causal=is_causal,
+            bias=bias,
+            segment_ids=segment_ids,
+            query_seq_lengths=query_seq_lengths,
+            key_value_seq_lengths=key_value_seq_lengths,
+            local_window_size=local_window_size,
+            logits_soft_cap=self.logits_soft_cap,
+            sinks=self._sinks(),
+        )
         inputs = inputs_q, inputs_k, inputs_v
         options = dict(mask=mask, deterministic=deterministic, dropout_rng=dropout_rng)
         if (
             self.decode
-            or not _self_attention.can_merge(self, *inputs)
+            or not self_attention.can_merge(self, *inputs)
             or self.qk_attn_weights_einsum_cls
             or self.attn_weights_value_einsum_cls
-            or any(value is not None and value is not False for value in others.values())
+            or call_options.given(**others)
             or self.is_initializing()
-            or not all(self.has_variable("params", name) for name in _PROJECTIONS)
+            or (weights := self._weights(inputs_q.shape[-1])) is None
         ):
-            call = functools.partial(super().__call__, *inputs, **options, **others)
-            return _self_attention.unmerged(self, call, defer_bias)
+            position = self.get_variable("cache", "cache_index") if self.decode else None
+            layer: Any = call_options.WithOptions(self, extras, mask, position)
+            flax_call = linen.MultiHeadDotProductAttention.__call__
+            call = functools.partial(flax_call, layer, *inputs, **options, **others)
+            return self_attention.unmerged(self, call, defer_bias)
 
         drops = self.dropout_rate > 0 and not linen.merge_param(
             "deterministic", self.deterministic, deterministic
@@ -55,11 +84,32 @@ class MultiHeadDotProductAttention(linen.MultiHeadDotProductAttention):
         if drops and dropout_rng is None:
             options["dropout_rng"] = self.make_rng("dropout")
         options["deterministic"] = not drops
-        stored = (linen.meta.unbox(self.get_variable("params", name)) for name in _PROJECTIONS)
-        *inward, outward = ((p["kernel"], p["bias"] if self.use_bias else None) for p in stored)
-        return _self_attention.attend(
-            self, inputs_q, inward, outward, defer_bias=defer_bias, **options
+        *inward, outward = weights
+        return self_attention.attend(
+            self, inputs_q, inward, outward, defer_bias=defer_bias, **options, **extras
         )
+
+    @linen.nowrap
+    def _sinks(self) -> jax.Array | None:
+        if not self.use_sinks:
+            return None
+        return self.param("sinks", self.sinks_init, (self.num_heads,), self.param_dtype)
+
+    @linen.nowrap
+    def _weights(self, features: int) -> list[self_attention.Weights] | None:
+        """The projections' parameters, or None if Flax would find one missing or misshapen."""
+        size, rest = divmod(self.qkv_features or features, self.num_heads)
+        heads, outputs = (self.num_heads, size), (self.out_features or features,)
+        layers = dict.fromkeys(["query", "key", "value"], ((features,), heads))
+        weights = []
+        for name, (fan_in, fan_out) in (layers | dict(out=(heads, outputs))).items():
+            stored = linen.meta.unbox(self.get_variable("params", name, {}))
+            kernel, bias = stored.get("kernel"), stored.get("bias") if self.use_bias else None
+            shapes = [getattr(x, "shape", None) for x in (kernel, bias)]
+            if rest or shapes != [(*fan_in, *fan_out), fan_out if self.use_bias else None]:
+                return None
+            weights.append((kernel, bias))
+        return weights
 
 
 class MultiHeadAttention(MultiHeadDotProductAttention):

@@ -1,6 +1,6 @@
 """Layers for Flax NNX. They need the `flax` extra."""
 
-from jaxops._attention_fn import attention_fn
+from jaxops._flax.attention_fn import attention_fn
 from jaxops.nnx._attention import MultiHeadAttention
 from jaxops.nnx._dropout import Dropout
 from jaxops.nnx._linear import Linear, LinearActivation

@@ -6,8 +6,10 @@ from typing import Any
 
 import jax
 from flax import nnx
+from jax.typing import ArrayLike
 
-from jaxops import _attention_fn, _self_attention
+from jaxops._flax import call_options, self_attention
+from jaxops._flax.attention_fn import attention_fn
 
 
 class MultiHeadAttention(nnx.MultiHeadAttention):
@@ -15,15 +17,28 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
 
     Self-attention takes one product for query, key and value, and one for their gradients. Other
     uses, such as cross-attention, grouped heads and decoding, take Flax's three.
+
+    `logits_soft_cap` is that of `jaxops.dot_product_attention`. With `use_sinks` the layer has one
+    more parameter, `sinks`, which holds a logit for each head.
     """
 
     def __init__(
         self,
         *arguments: Any,
-        attention_fn: Callable[..., jax.Array] = _attention_fn.attention_fn,
+        attention_fn: Callable[..., jax.Array] = attention_fn,
+        logits_soft_cap: float | None = None,
+        use_sinks: bool = False,
+        sinks_init: nnx.Initializer = nnx.initializers.zeros,
+        rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
-        super().__init__(*arguments, attention_fn=attention_fn, **options)
+        super().__init__(*arguments, attention_fn=attention_fn, rngs=rngs, **options)
+        self.logits_soft_cap = logits_soft_cap
+        self.sinks: nnx.Param[jax.Array] | None = (
+            nnx.Param(sinks_init(rngs.params(), (self.num_heads,), self.param_dtype))
+            if use_sinks
+            else nnx.data(None)
+        )
 
     def __call__(  # type: ignore[override]
         self,
@@ -37,24 +52,42 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         decode: bool | None = None,
         is_causal: bool = False,
         out_sharding: Any = None,
+        bias: ArrayLike | None = None,
+        segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+        query_seq_lengths: ArrayLike | None = None,
+        key_value_seq_lengths: ArrayLike | None = None,
+        local_window_size: ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None = None,
         defer_bias: bool = False,
         **others: Any,
     ) -> Any:
-        """With `defer_bias`, returns `(output, bias)`, which a norm sums as its `input_bias`."""
+        """Flax's call, and more arguments of `jaxops.dot_product_attention`.
+
+        When decoding, the keys that these describe are those of the whole cache. With `defer_bias`,
+        returns `(output, bias)`, which a norm sums as its `input_bias`.
+        """
+        extras = call_options.given(
+            bias=bias,
+            segment_ids=segment_ids,
+            query_seq_lengths=query_seq_lengths,
+            key_value_seq_lengths=key_value_seq_lengths,
+            local_window_size=local_window_size,
+            logits_soft_cap=self.logits_soft_cap,
+            sinks=None if self.sinks is None else self.sinks[...],
+        )
         inputs = inputs_q, inputs_k, inputs_v
         # Flax's call would override an `is_causal` that is bound to the function.
         is_causal = is_causal or getattr(self.attention_fn, "keywords", {}).get("is_causal", False)
         deterministic = self.deterministic if deterministic is None else deterministic
         decode = self.decode if decode is None else decode
-        is_causal = is_causal and not decode  # The cache brings its own mask.
+        is_causal = is_causal and not decode  # The cache holds no later keys.
         options: dict[str, Any] = dict(mask=mask, is_causal=is_causal, out_sharding=out_sharding)
         stream = rngs.dropout if isinstance(rngs, nnx.Rngs) else self.rngs if rngs is None else rngs
         drops = self.dropout_rate > 0 and not deterministic
         projections = self.query, self.key, self.value, self.out
         if (
             decode is not False
-            or not _self_attention.can_merge(self, *inputs)
-            or any(value is not None and value is not False for value in others.values())
+            or not self_attention.can_merge(self, *inputs)
+            or call_options.given(**others)
             or not all(map(_is_plain, projections))
             or self.key.kernel.shape != self.query.kernel.shape
             # Flax reports these mistakes.
@@ -62,16 +95,18 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             or (drops and (deterministic is None or stream is None))
         ):
             options |= dict(deterministic=deterministic, rngs=rngs, decode=decode)
-            call = functools.partial(super().__call__, *inputs, **options, **others)  # type: ignore[misc]
-            return _self_attention.unmerged(self, call, defer_bias)
+            position = self.cache_index[...] if decode and self.cache_index is not None else None
+            layer: Any = call_options.WithOptions(self, extras, mask, position)
+            flax_call: Any = nnx.MultiHeadAttention.__call__
+            call = functools.partial(flax_call, layer, *inputs, **options, **others)
+            return self_attention.unmerged(self, call, defer_bias)
 
         options |= dict(deterministic=not drops, dropout_rng=stream() if drops and stream else None)
         *inward, outward = (
-            (layer.kernel[...], None if layer.bias is None else layer.bias[...])
-            for layer in projections
+            (x.kernel[...], None if x.bias is None else x.bias[...]) for x in projections
         )
-        return _self_attention.attend(
-            self, inputs_q, inward, outward, defer_bias=defer_bias, **options
+        return self_attention.attend(
+            self, inputs_q, inward, outward, defer_bias=defer_bias, **options, **extras
         )
 
 

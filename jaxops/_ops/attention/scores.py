@@ -38,6 +38,10 @@ class Limits(NamedTuple):
             *(left, right, problem.query_offset, problem.key_offset),
         )
 
+    def by_score(self) -> "Limits":
+        """The same, in shapes that broadcast to the scores."""
+        return jax.tree.map(lambda x: x[:, None, None, None] if jnp.ndim(x) else x, self)
+
     def positions(self, query: Any, key: Any) -> tuple[Any, Any]:
         """Where they stand in the whole sequence."""
         return (

@@ -41,7 +41,7 @@ class _Tiles:
 
         limits = Limits.of(problem)
         self.static_limits = Limits(queries, keys, *scores.static_window(problem))
-        self.limits = jax.tree.map(lambda x: x[:, None, None, None] if np.ndim(x) else x, limits)
+        self.limits = limits.by_score()
         # Whether the arrays' contents can hide a tile.
         self.dynamic = scores.has_pattern(problem) or any(isinstance(x, jax.Array) for x in limits)
 

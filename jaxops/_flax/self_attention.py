@@ -1,6 +1,5 @@
 """The projections around self-attention, for the attention layers of NNX and linen."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxops._attention_fn import attention_fn
+from jaxops._flax.attention_fn import bound_options
 
 # A kernel and its bias, which may be None.
 Weights = tuple[jax.Array, Any]
@@ -17,10 +16,8 @@ Weights = tuple[jax.Array, Any]
 
 def can_merge(layer: Any, query: Any, key: Any, value: Any) -> bool:
     """Whether one product can stand for the layer's three, with nothing between it and jaxops."""
-    function = layer.attention_fn
-    function = function.func if isinstance(function, functools.partial) else function
     return (
-        function is attention_fn
+        bound_options(layer.attention_fn) is not None
         and (value is None if key is None else key is query)
         and (value is None or value is query)
         and not (layer.normalize_qk or layer.qkv_dot_general or layer.qkv_dot_general_cls)

@@ -1,0 +1,55 @@
+"""Attention with all its weights stored, for callers who want them or bring their own products."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxops._core import checks
+from jaxops._core.dropout import Rule
+from jaxops._ops.attention import scores, tiling
+from jaxops._ops.attention.problem import Problem
+from jaxops._ops.attention.scores import Limits
+from jaxops._ops.attention.tiling import Softmax
+from jaxops._ops.attention_dropout import mask as dropout_mask
+
+Einsum = Callable[[str, jax.Array, jax.Array], jax.Array]
+
+
+def weights(problem: Problem, einsum: Einsum) -> jax.Array:
+    """The probabilities before dropout: (batch, heads, queries, keys)."""
+    query, key, _ = scores.inputs(problem).values()
+    # The scale comes first, as in Flax: a quantising product would round differently without it.
+    products = einsum("...qhd,...khd->...hqk", query * problem.scale, _for_each_head(problem, key))
+    products = products.astype(checks.compute_dtype(query.dtype))
+    part = scores.operands(problem).get
+    rows = jnp.arange(query.shape[1], dtype=jnp.int32)[None, None, :, None]
+    columns = jnp.arange(key.shape[1], dtype=jnp.int32)[None, None, None, :]
+    seen = scores.visible(Limits.of(problem).by_score(), part, rows, columns)
+    logits, _ = scores.logits(dataclasses.replace(problem, scale=1.0), part, products, seen)
+    sinks = None if problem.sinks is None else problem.sinks[None, :, None, None]
+    _, maximum, total = Softmax.empty(logits, 0).rescaled(logits)[0].finish(sinks)
+    return tiling.probabilities(logits, maximum, total)
+
+
+def output(
+    problem: Problem, probs: jax.Array, einsum: Einsum, origin: tuple[Any, Any]
+) -> jax.Array:
+    """Drops what the kernels would, given this shard's first batch entry and head."""
+    if problem.stream is not None and problem.rate is not None:
+        rule, shape = Rule.of(problem.rate), probs.shape
+        if problem.broadcast_dropout:
+            shape, origin = (1, 1, *shape[2:]), (0, 0)
+        start = *origin, *Limits.of(problem).by_score().positions(0, 0)
+        keep = dropout_mask.dense(problem.stream, rule.threshold, shape, start, aligned=False)
+        probs = rule.apply(keep, probs)
+    value = _for_each_head(problem, scores.inputs(problem)["value"])
+    return einsum("...hqk,...khd->...qhd", probs.astype(value.dtype), value)
+
+
+def _for_each_head(problem: Problem, x: jax.Array) -> jax.Array:
+    group = problem.query.shape[2] // x.shape[2]
+    wide = jnp.broadcast_to(x[:, :, :, None], (*x.shape[:3], group, x.shape[3]))
+    return jax.lax.collapse(wide, 2, 4)
