@@ -5,13 +5,30 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxops
 from tests import attention_reference as reference
+from tests.conftest import ON_GPU
 from tests.helpers import f64, normal
 
 SEED = 0x0123456789ABCDEF
 KEY = np.array([SEED >> 32, SEED % 2**32], np.uint32)
+CUDA = ["cuda-default", "cuda-sm80", "cuda-sm86"]
+
+
+def select(name, monkeypatch):
+    backend, _, kernels = name.partition("-")
+    monkeypatch.setenv("JAXOPS_ATTENTION_KERNELS", kernels.removeprefix("default"))
+    return backend
+
+
+@pytest.fixture(params=[*CUDA * ON_GPU, "pallas", "xla"])
+def backend(request, monkeypatch):
+    """Each backend, with each set of CUDA kernels. Pallas runs in the interpreter."""
+    if request.param == "pallas":
+        request.getfixturevalue("cpus")
+    return select(request.param, monkeypatch)
 
 
 def finest(backend):

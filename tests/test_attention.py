@@ -10,6 +10,7 @@ import pytest
 import jaxops
 from tests import attention_reference as reference
 from tests.attention_cases import (
+    CUDA,
     KEY,
     SEED,
     assert_close,
@@ -19,26 +20,12 @@ from tests.attention_cases import (
     passes,
     problem,
     run,
+    select,
 )
-from tests.conftest import ON_GPU
+from tests.attention_cases import backend as backend
 from tests.helpers import assert_equal, custom_calls, f64, lowered_text, normal
 
 BF16, F16 = jnp.bfloat16, jnp.float16
-CUDA = ["cuda-default", "cuda-sm80", "cuda-sm86"]
-
-
-def select(name, monkeypatch):
-    backend, _, kernels = name.partition("-")
-    monkeypatch.setenv("JAXOPS_ATTENTION_KERNELS", kernels.removeprefix("default"))
-    return backend
-
-
-@pytest.fixture(params=[*CUDA * ON_GPU, "pallas", "xla"])
-def backend(request, monkeypatch):
-    """Each backend, with each set of CUDA kernels. Pallas runs in the interpreter."""
-    if request.param == "pallas":
-        request.getfixturevalue("cpus")
-    return select(request.param, monkeypatch)
 
 
 @pytest.fixture(params=[pytest.param(name, marks=pytest.mark.gpu) for name in CUDA])

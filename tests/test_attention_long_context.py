@@ -13,6 +13,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 import jaxops
 from jaxops._ops.attention import xla
 from tests.attention_cases import KEY, assert_close, expected, finest, passes, problem, run
+from tests.attention_cases import backend as backend
 from tests.helpers import assert_equal, f64, lowered_text, normal, run_sharded
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -71,9 +72,7 @@ def on_mesh(mesh, arrays, options, spec, key_spec=None, **more):
     return run_sharded(function, dlse, *put(mesh, arrays, spec, key_spec))
 
 
-def test_chunks_run_one_after_another_give_the_whole_call(backend, request):
-    if backend == "pallas":
-        request.getfixturevalue("cpus")
+def test_chunks_run_one_after_another_give_the_whole_call(backend):
     shape, size = (2, 150, 150, 2, 1, 64), 50  # A chunk starts inside a word of the dropout mask.
     arrays, options = problem(shape, finest(backend), is_causal=True, sinks=True, dlse=True)
 
@@ -193,10 +192,8 @@ def test_a_ring_in_shard_map(cpus, backend):
     assert_close(results, expected(arrays, options))
 
 
-def test_a_ring_on_one_device(backend, request):
+def test_a_ring_on_one_device(backend):
     """A named vmap stands for the devices, so that the ring runs on a GPU's kernels too."""
-    if backend == "pallas":
-        request.getfixturevalue("cpus")
     shape, lengths = (2, 280, 280, 2, 1, 64), dict(key_value_seq_lengths=[280, 150])
     arrays, options = problem(shape, finest(backend), is_causal=True, **lengths)
 
