@@ -132,8 +132,16 @@ ATTENTION = {
     "causal": ((1, 400, 400, 2, 2, 128), dict(is_causal=True)),
     "rate-0": ((2, 300, 390, 1, 1, 64), dict(dropout_rate=0.0, key_value_seq_lengths=[0, 333])),
     "segments": ((1, 300, 300, 2, 2, 80), dict(segments=3, reproducible=True)),
-    "more-tiles-than-blocks": ((35, 50, 50, 4, 4, 64), dict(packed=True)),
+    "short": ((35, 50, 50, 4, 4, 64), dict(packed=True)),
     "arrays": ((1, 140, 150, 2, 1, 256), dict(bias=(140, 150), mask=(150,))),
+    "wide": ((1, 200, 150, 1, 1, 192), dict(value_size=128, dropout_rate=0.0, mask=(200, 150))),
+    "changes": (
+        (2, 130, 144, 2, 1, 64),
+        dict(bias=(2, 1, 144), mask=(2, 1, 130, 144), logits_soft_cap=3.0, key_offset=[5, 64]),
+    ),
+    "more-keys-than-blocks": ((35, 70, 70, 4, 4, 64), dict(packed=True, dropout_rate=0.0)),
+    "decoding": ((2, 2, 333, 6, 2, 128), dict(mask=(333,), bias=(6, 1, 333), sinks=True)),
+    "float32": ((1, 70, 150, 2, 2, 40), dict(dtype=F32, eps=2**-10, precision=None, dlse=True)),
 }
 
 
@@ -160,7 +168,7 @@ def test_matches_the_definition(function, shape, dtype):
 @pytest.mark.parametrize(("shape", "options"), ATTENTION.values(), ids=ATTENTION)
 def test_attention(shape, options, kernels, monkeypatch):
     monkeypatch.setenv("JAXOPS_ATTENTION_KERNELS", kernels)
-    attention_cases.check(shape, BF16, "cuda", **options)
+    attention_cases.check(shape, backend="cuda", **dict(dtype=BF16) | options)
 
 
 def test_the_cases_reach_every_handler():
@@ -168,9 +176,10 @@ def test_the_cases_reach_every_handler():
     handlers = re.findall(r"^JAXOPS_REGISTER\((\w+)\)", sources, re.MULTILINE)
     handlers += [f"math_{name}" for name in re.findall(r"^OP\((\w+),", sources, re.MULTILINE)]
 
-    shape, options = ATTENTION["ragged"]
-    arrays, options = attention_cases.problem(shape, BF16, **options)
-    calls = [(functools.partial(attention_cases.passes, **options), arrays)]
+    calls = []
+    for shape, options in ATTENTION["ragged"], ATTENTION["decoding"]:
+        arrays, options = attention_cases.problem(shape, BF16, **options)
+        calls.append((functools.partial(attention_cases.passes, **options), arrays))
     calls += {case[0]: (case[0], [normal(0, *case[1:])]) for case in reversed(CASES)}.values()
     reached = {
         target.removeprefix("jaxops_")

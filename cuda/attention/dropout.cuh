@@ -2,33 +2,50 @@
 // shared memory to the threads that hold the scores. So no random bit is wasted in either pass.
 #pragma once
 
-#include "attention/problem.cuh"
-#include "attention/tiles.cuh"
+#include "attention/visibility.cuh"
 #include "jaxops/attention_dropout.cuh"
 
 namespace jaxops::attention {
 
-// The mask is applied to the probabilities, and the scale once, to the results.
-__device__ __forceinline__ DropoutRule dropout_rule(const Problem& p, int batch) {
-  return p.rates ? DropoutRule::from_rate(__ldg(p.rates + p.item_batch.div(batch)))
-                 : DropoutRule{0, 1.0f};
+// The mask is applied to the probabilities, and this scale once, to the results. Where nothing is
+// kept any scale will do, and the gradient that comes through the log-sum-exp needs one above 0.
+__device__ __forceinline__ float dropout_scale(const Problem& p, int batch) {
+  if (!p.rates) return 1.0f;
+  return fmaxf(DropoutRule::from_rate(__ldg(p.rates + p.item_batch.div(batch))).scale, 1.0f);
 }
 
-__device__ __forceinline__ AttentionDropout head_dropout(const Problem& p, int batch, int head) {
-  const unsigned item = p.item_batch.div(batch);
-  const uint32_t* place = p.places + 4 * int64_t{item};
-  const uint32_t key[2] = {__ldg(p.seeds + 2 * item), __ldg(p.seeds + 2 * item + 1)};
-  const Stream stream = Stream::from_key(key, uint64_t{__ldg(place + 1)} << 32 | __ldg(place));
-  const uint32_t each = p.broadcast_dropout ? 0 : ~0u;
-  return {stream, dropout_rule(p, batch), (__ldg(place + 2) + p.item_batch.rem(batch)) & each,
-          (__ldg(place + 3) + head) & each};
-}
+// The mask of one head, by the positions in the arrays given.
+struct HeadDropout {
+  AttentionDropout mask;
+  uint32_t query_offset, key_offset;
 
-template <bool kDropout>
-__device__ __forceinline__ AttentionDropout maybe_head_dropout(const Problem& p, int batch,
-                                                               int head) {
-  return kDropout ? head_dropout(p, batch, head) : AttentionDropout{};
-}
+  __device__ __forceinline__ static HeadDropout of(const Problem& p, int batch, int head) {
+    const unsigned item = p.item_batch.div(batch);
+    const uint32_t* place = p.places + 4 * int64_t{item};
+    const uint32_t key[2] = {__ldg(p.seeds + 2 * item), __ldg(p.seeds + 2 * item + 1)};
+    const Stream stream = Stream::from_key(key, uint64_t{__ldg(place + 1)} << 32 | __ldg(place));
+    const uint32_t each = p.broadcast_dropout ? 0 : ~0u;
+    return {{stream, DropoutRule::from_rate(__ldg(p.rates + item)),
+             (__ldg(place + 2) + p.item_batch.rem(batch)) & each, (__ldg(place + 3) + head) & each},
+            uint32_t(offset_of(p.query_offsets, batch)),
+            uint32_t(offset_of(p.key_offsets, batch))};
+  }
+
+  // Bit i of word w is set if the score of `query` and `key + 32 w + i` is kept.
+  template <int kWords>
+  __device__ __forceinline__ void draw(uint32_t (&words)[kWords], uint32_t query,
+                                       uint32_t key) const {
+    query += query_offset, key += key_offset;
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) words[w] = mask.keep_bits(query, (key + 32 * w) / 32);
+    if (key % 32 == 0) return;
+    const uint32_t extra = mask.keep_bits(query, (key + 32 * kWords) / 32);
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) {
+      words[w] = __funnelshift_r(words[w], w + 1 < kWords ? words[w + 1] : extra, key);
+    }
+  }
+};
 
 // One thread's share of a tile's mask: consecutive words of one query.
 template <int kQueries, int kKeys, int kThreads>
@@ -39,14 +56,10 @@ struct DrawnBits {
   unsigned query, first;
   uint32_t words[kWords];
 
-  __device__ __forceinline__ DrawnBits(const AttentionDropout& dropout, int first_query,
+  __device__ __forceinline__ DrawnBits(const HeadDropout& dropout, int first_query,
                                        unsigned first_key)
       : query(threadIdx.x % kQueries), first(threadIdx.x % kThreads / kQueries * kWords) {
-    if (idle()) return;
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) {
-      words[i] = dropout.keep_bits(first_query + query, first_key / 32 + first + i);
-    }
+    if (!idle()) dropout.draw(words, first_query + query, first_key + 32 * first);
   }
 
   __device__ bool idle() const { return kThreads * 32 > kQueries * kKeys && first >= kKeys / 32; }
@@ -70,6 +83,18 @@ struct MaskByQuery {
 
   struct LaneBits {
     Row rows[2];
+
+    template <class T>
+    __device__ __forceinline__ auto weights(Tile<kKeys>& probabilities) const {
+      if constexpr (std::is_same_v<T, float>) {
+        probabilities.each([&](float& x, int j, int h, int c) {
+          x = rows[h].words[j / 4] >> lane_column() & 1 << (j % 4 * 8 + c) ? x : 0.0f;
+        });
+      }
+      auto operand = to_operand<T>(probabilities);
+      if constexpr (sizeof(T) == 2) drop(operand);
+      return operand;
+    }
 
     // With a lane's bits shifted to the top of each byte, one prmt spreads two of them over the
     // halves of a register. That is 1.25 instructions a score.

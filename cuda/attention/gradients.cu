@@ -1,36 +1,36 @@
 // The passes over the queries that come before and after the backward kernel.
 #include "attention/dropout.cuh"
+#include "attention/softmax.cuh"
 #include "common/pack.cuh"
 
 namespace jaxops::attention {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kPacks = 2;  // for each thread
+constexpr int kPacks = 2;  // for each thread, 8 queries apart as in an accumulator
 
 // A block takes consecutive queries of one head, and neighbouring blocks take neighbouring heads,
 // which are adjacent in memory.
 struct Rows {
-  int batch, head, first, per_pack, query, column;
+  int batch, head, first, query, column;
 
   __device__ explicit Rows(const Problem& p) {
-    const unsigned lanes = p.padded_head_size / kPack;
-    per_pack = kThreads / lanes;
-    const unsigned tiles = p.padded_queries / (kPacks * per_pack), tile = blockIdx.x / p.heads;
-    batch = tile / tiles, head = blockIdx.x % p.heads, first = tile % tiles * kPacks * per_pack;
-    query = first + threadIdx.x / lanes, column = threadIdx.x % lanes * kPack;
+    const unsigned lanes = p.padded_size / kPack, count = kPacks * kThreads / lanes;
+    const unsigned tiles = padded(p.query.length) / count, tile = blockIdx.x / p.query.heads;
+    batch = tile / tiles, head = blockIdx.x % p.query.heads, first = tile % tiles * count;
+    const unsigned row = threadIdx.x / lanes;
+    query = first + row / 8 * 16 + row % 8, column = threadIdx.x % lanes * kPack;
   }
 
-  __device__ bool holds(const Problem& p, int q) const {
-    return q < p.queries && column < p.head_size;
-  }
-  __device__ int64_t offset(const Problem& p, int q, int packing = 1) const {
-    return ((int64_t{batch} * p.queries + q) * packing * p.heads + head) * p.head_size + column;
+  template <class T>
+  __device__ T* in(const Array& array, int q) const {
+    const int64_t row = (int64_t{batch} * array.length + q) * array.heads + head;
+    return static_cast<T*>(array.data) + row * array.size + column;
   }
 
   static unsigned blocks(const Problem& p) {
-    const int64_t count = int64_t{p.batch} * p.heads * p.padded_queries * p.padded_head_size /
-                          (kThreads * kPacks * kPack);
+    const int64_t count = int64_t{p.batch} * p.query.heads * padded(p.query.length) *
+                          p.padded_size / (kThreads * kPacks * kPack);
     require(count <= INT32_MAX, "there are too many queries for one launch");
     return count;
   }
@@ -38,18 +38,22 @@ struct Rows {
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    prepare_kernel(Problem p, Gradients g, float lse_factor) {
+    prepare_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g) {
   const Rows rows(p);
+  const int present = query_length(p, rows.batch);
   Pack<T> out[kPacks]{}, dout[kPacks]{};
-  float lse[kPacks];
+  float maximum[kPacks]{}, total[kPacks]{}, dlse[kPacks]{};
 #pragma unroll
   for (int i = 0; i < kPacks; ++i) {
-    const int q = rows.query + i * rows.per_pack;
-    lse[i] = -INFINITY;
-    if (!rows.holds(p, q)) continue;
-    out[i] = load_aligned(static_cast<const T*>(p.out) + rows.offset(p, q));
-    dout[i] = load_aligned(static_cast<const T*>(g.dout) + rows.offset(p, q));
-    lse[i] = p.lse[(int64_t{rows.batch} * p.heads + rows.head) * p.queries + q];
+    const int q = rows.query + 8 * i;
+    if (q < present && rows.column < p.out.size) {
+      out[i] = load_aligned(rows.in<const T>(p.out, q));
+      dout[i] = load_aligned(rows.in<const T>(g.dout, q));
+    }
+    if (q >= p.query.length || rows.column > 0) continue;
+    const int64_t row = p.row(rows.batch, rows.head, q);
+    maximum[i] = p.maximum[row], total[i] = p.total[row];
+    if (g.dlse) dlse[i] = g.dlse[row];
   }
   for (int split = 0; split < g.splits; ++split) {
     auto* sums =
@@ -57,62 +61,69 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int i = 0; i < 2 * kPacks; ++i) sums[i * kThreads + threadIdx.x] = float4{};
   }
-  const float scale = dropout_rule(p, rows.batch).scale;
-  float* statistics = g.head_statistics(p, rows.batch, rows.head);
+  const float scale = dropout_scale(p, rows.batch);
 #pragma unroll
   for (int i = 0; i < kPacks; ++i) {
-    float delta = 0.0f;
+    float delta = -dlse[i];
 #pragma unroll
     for (int e = 0; e < kPack; ++e) delta += float(out[i][e]) * float(dout[i][e]);
-    for (int step = p.padded_head_size / kPack / 2; step > 0; step /= 2) {
+    for (int step = p.padded_size / kPack / 2; step > 0; step /= 2) {
       delta += __shfl_xor_sync(~0u, delta, step);
     }
     if (rows.column > 0) continue;
-    // +inf makes every probability 0 in a row that saw nothing.
-    const int q = rows.query + i * rows.per_pack;
-    const bool empty = lse[i] == -INFINITY;
-    statistics[q] = empty ? INFINITY : lse[i] * lse_factor;
-    statistics[p.padded_queries + q] = empty || scale == 0.0f ? 0.0f : delta / scale;
+    const int q = rows.query + 8 * i;
+    if (g.delta && q < p.query.length) g.delta[p.row(rows.batch, rows.head, q)] = delta;
+    const bool empty = total[i] == 0.0f || q >= present;
+    const float large = fabsf(maximum[i]) > kLargeLogit ? maximum[i] : 0.0f;
+    const float lse = fmaf(maximum[i] - large, kLog2E, __log2f(total[i]));
+    const float statistics[3] = {large, empty ? INFINITY : lse, empty ? 0.0f : delta / scale};
+#pragma unroll
+    for (int s = 0; s < 3; ++s) g.statistic(p, rows.batch, rows.head, s)[q] = statistics[s];
   }
 }
 
-template <class T>
-__global__ void __launch_bounds__(kThreads) finish_kernel(Problem p, Gradients g) {
+template <class T, bool kByLane>
+__global__ void __launch_bounds__(kThreads)
+    finish_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g) {
   const Rows rows(p);
+  if (rows.column >= p.query.size || rows.query >= p.query.length) return;
   Pack<float> totals[kPacks]{};
   for (int split = 0; split < g.splits; ++split) {
+    const auto* block = reinterpret_cast<const float4*>(
+        g.dquery_block(p, split, rows.batch, rows.head, rows.query & -16, rows.column));
 #pragma unroll
-    for (int i = 0; i < kPacks; ++i) {
-      const int q = rows.query + i * rows.per_pack;
-      const float* block = g.dquery_block(p, split, rows.batch, rows.head, q & -16, rows.column);
-      const auto* row = reinterpret_cast<const float4*>(block + q % 16 / 8 * 64) + q % 8;
-      const float4 even = row[0], odd = row[8];
-      const Pack<float> part{{even.x, odd.x, even.y, odd.y, even.z, odd.z, even.w, odd.w}};
-      totals[i] = make_pack([&](int e) { return totals[i][e] + part[e]; });
+    for (int i = 0; i < 4; ++i) {
+      const float4 x = block[kByLane ? rows.query % 8 * 4 + i : i * 8 + rows.query % 8];
+      const float parts[4] = {x.x, x.y, x.z, x.w};
+#pragma unroll
+      for (int e = 0; e < 4; ++e) {
+        const int held = kByLane ? e : i, holder = kByLane ? i : e;  // the register and the lane
+        totals[held / 2][2 * holder + held % 2] += parts[e];
+      }
     }
   }
-  const float scale = p.scale * dropout_rule(p, rows.batch).scale;
+  const float scale = p.scale * dropout_scale(p, rows.batch);
 #pragma unroll
   for (int i = 0; i < kPacks; ++i) {
-    const int q = rows.query + i * rows.per_pack;
-    if (!rows.holds(p, q)) continue;
-    store_aligned(static_cast<T*>(g.dquery) + rows.offset(p, q, g.packing),
+    const int q = rows.query + 8 * i;
+    if (q >= p.query.length) continue;
+    store_aligned(rows.in<T>(g.dquery, q),
                   convert<T>(make_pack([&](int e) { return totals[i][e] * scale; })));
   }
 }
 
 }  // namespace
 
-void prepare_gradients(const Problem& p, const Gradients& g, const Device& device,
-                       float lse_factor) {
+void prepare_gradients(const Problem& p, const Gradients& g, const Device& device) {
   with_element_type(p, [&]<class T>(T) {
-    prepare_kernel<T><<<Rows::blocks(p), kThreads, 0, device.stream>>>(p, g, lse_factor);
+    prepare_kernel<T><<<Rows::blocks(p), kThreads, 0, device.stream>>>(p, g);
   });
 }
 
-void finish_gradients(const Problem& p, const Gradients& g, const Device& device) {
+void finish_gradients(const Problem& p, const Gradients& g, const Device& device, bool by_lane) {
   with_element_type(p, [&]<class T>(T) {
-    finish_kernel<T><<<Rows::blocks(p), kThreads, 0, device.stream>>>(p, g);
+    const auto kernel = by_lane ? finish_kernel<T, true> : finish_kernel<T, false>;
+    kernel<<<Rows::blocks(p), kThreads, 0, device.stream>>>(p, g);
   });
 }
 

@@ -1,38 +1,87 @@
-// What the attention kernels are given, and how their work is dealt out.
+// One call of attention, as the kernels see it. `jaxops/_ops/attention/problem.py` is its twin.
 #pragma once
 
 #include <cutlass/fast_math.h>
 
-#include "common/types.cuh"
+#include "tiles/launch.cuh"
+#include "tiles/tiles.cuh"
 
 namespace jaxops::attention {
 
-// Scratch arrays hold a multiple of this many queries, so that no tile overhangs them.
-constexpr int kQueryPadding = 128;
+using namespace tiles;
+
+// Scratch arrays hold a multiple of this many queries or keys, so that no tile overhangs them.
+constexpr int kPadding = 128;
+__host__ __device__ constexpr int padded(int length) { return (length + kPadding - 1) & -kPadding; }
+
+constexpr int kOpen = INT32_MAX;  // a side of a window that hides nothing
 
 // Short sequences start a new tile every few steps, and real divisions then cost several percent.
 using Divisor = cutlass::FastDivmod;
 
-// An array that broadcasts to (batch, heads, queries, keys).
+// An array that broadcasts to (batch, heads, queries, keys): so many planes of queries x keys.
 struct Broadcast {
   void* data;  // null if absent
   DType dtype;
-  int64_t item_stride, batch_stride, head_stride, query_stride, key_stride;
+  int64_t planes, item_planes;
+  int batch_planes, head_planes;  // 0 where it broadcasts
+  int queries, keys;              // 1 where it broadcasts
+
+  __host__ __device__ int64_t query_stride() const { return queries > 1 ? keys : 0; }
+  __host__ __device__ int64_t key_stride() const { return keys > 1; }
 };
 
-// Arrays are (batch, length, heads, head_size). The items of a vmap are folded into the batch.
+// The mask, the segments and the bias in the form that a pass reads fastest, made by survey.cu.
+// Rows are queries and columns keys in the forward pass, and the reverse in the backward pass.
+struct Survey {
+  static constexpr int kCell = 64;
+  static constexpr uint8_t kShows = 1, kHides = 2;
+
+  // The ids of kCell positions: their range, and bit `id % 32` of each.
+  struct alignas(16) Ids {
+    int32_t least, most;
+    uint32_t residues;
+  };
+
+  // A dimension that broadcasts has kPadding positions.
+  int mask_rows, mask_columns;
+  uint32_t* mask_bits;  // (planes, columns / 128, rows, 4): the `Seen` bits of a row's four lanes
+  uint8_t* mask_cells;  // (planes, rows / kCell, columns / kCell): kShows, kHides or both
+
+  Ids *query_ids, *key_ids;  // (batch, padded length / kCell)
+
+  // (planes, rows / 16, units, 32): a unit is 16 bytes of each lane's accumulators. A dimension
+  // that broadcasts has 16 positions.
+  uint4* bias;
+  int bias_rows, bias_columns, bias_units;
+};
+
+// The items of a vmap are folded into the batch.
 struct Problem {
   DType dtype;
   Divisor item_batch, group;  // the batch entries of a vmap item, and the heads of a key head
-  int batch, queries, keys, heads, kv_heads, head_size;
-  int padded_queries, padded_head_size;
-  const void *query, *key, *value;
-  float scale;      // positive
-  int left, right;  // query q sees the keys from q - left to q + right
+  int batch;
+  Array query, key, value, out;
+  int padded_size;         // 64, 128 or 256: room for a head of the keys or of the values
+  float *maximum, *total;  // (batch, heads, queries): see `Attended` in problem.py
 
-  // Each may be null.
-  const int32_t *query_lengths, *key_lengths, *query_segments, *key_segments;
-  Broadcast bias, mask;
+  // What changes a score, in logits.cuh.
+  float scale;        // positive
+  float soft_cap;     // or 0
+  float tanh_scale;   // scale / soft_cap
+  float logit_scale;  // what the changed scores still lack
+  Broadcast bias;
+
+  // What hides one, in visibility.cuh. Each pointer may be null.
+  int left, right;         // query q sees the keys from q - left to q + right
+  const int32_t* windows;  // for each item, a left and a right that hold as well
+  const int32_t *query_offsets, *key_offsets, *query_lengths, *key_lengths;
+  const int32_t *query_segments, *key_segments;
+  Broadcast mask;
+
+  Survey survey;
+
+  const float* sinks;  // (items, heads), or null
 
   // For each item, or null without dropout. A place is the offset's two words, then the global
   // numbers of the first batch entry and head.
@@ -40,116 +89,100 @@ struct Problem {
   const float* rates;
   bool broadcast_dropout;
 
-  void* out;
-  float* lse;  // (batch, heads, queries)
+  __host__ __device__ bool changes_scores() const { return bias.data || soft_cap > 0; }
+  __host__ __device__ bool window_moves() const { return windows || query_offsets || key_offsets; }
 
-  bool has_arrays() const { return bias.data || mask.data; }
+  __device__ int64_t plane(const Broadcast& array, int entry, int head) const {
+    return item_batch.div(entry) * array.item_planes +
+           int64_t{item_batch.rem(entry)} * array.batch_planes + head * array.head_planes;
+  }
+  template <class T>
+  __device__ T* element(const Broadcast& array, int entry, int head, int q, int k) const {
+    return static_cast<T*>(array.data) + plane(array, entry, head) * array.queries * array.keys +
+           q * array.query_stride() + k * array.key_stride();
+  }
 
-  // Whether rows differ in length, as they do under a causal mask.
-  bool is_banded() const { return left < queries || right < keys; }
+  // A query's place in `maximum` and `total`.
+  __device__ int64_t row(int entry, int head, int q) const {
+    return (int64_t{entry} * query.heads + head) * query.length + q;
+  }
 };
 
 struct Gradients {
-  const void* dout;
-  void *dquery, *dkey, *dvalue;
-  int packing;  // 3 if those interleave as (batch, length, 3, heads, head_size), and otherwise 1
+  Array dout, dquery, dkey, dvalue;  // packed gradients are views with three times the heads
+  const float* dlse;                 // like `maximum`, or null
+  float* delta;                      // likewise: each row's sum of out * dout, less dlse
   Broadcast dbias;
 
-  // (batch, heads, 2, padded_queries): each row's log-sum-exp, then its sum of out * dout.
-  float* statistics;
+  // To fill the GPU, the heads that share a key head may be cut into parts. Each part is then a
+  // head of dkey and dvalue.
+  Divisor parts;
+  int part_heads, heads_per_part;
+
+  float* statistics;  // (batch, heads, 3, padded queries): see `Statistics`
 
   // Every key tile adds its part of dquery to one of `splits` copies. In a reproducible pass each
   // copy of a head has a single writer. A head is stored as 16 x 8 blocks in the order of the
-  // accumulators, register first and lane second, so that the additions coalesce.
+  // accumulators, so that the additions coalesce. With a single tile there are no copies.
   float* dquery_sums;
   int splits;
   bool reproducible;
 
   __device__ float* dquery_block(const Problem& p, int split, int batch, int head, int query,
                                  int column) const {
-    const int64_t row = ((int64_t{split} * p.batch + batch) * p.heads + head) * p.padded_queries;
-    return dquery_sums + (row + query) * p.padded_head_size + column * 16;
+    const int64_t sequence = (int64_t{split} * p.batch + batch) * p.query.heads + head;
+    return dquery_sums + (sequence * padded(p.query.length) + query) * p.padded_size + column * 16;
   }
-  __device__ float* head_statistics(const Problem& p, int batch, int head) const {
-    return statistics + (int64_t{batch} * p.heads + head) * 2 * p.padded_queries;
-  }
-};
-
-// One tile of queries in the forward pass, or of keys in the backward pass.
-struct Work {
-  int batch, head, start, split;
-};
-
-// Deals runs of consecutive tiles to the blocks in turn, so that neighbouring blocks share a head
-// and its place in the L2 cache. A run alternates between the two ends of the sequence, which
-// evens out the work under a causal mask.
-struct Schedule {
-  Divisor heads, tiles, run;
-  int tile, total;
-  bool owns_splits;
-
-  // With `splits` above 0, each head is cut into that many runs.
-  static Schedule make(const Problem& p, int heads, int length, int tile, int blocks, int splits) {
-    int64_t tiles = ceil_div(length, tile);
-    int run = p.is_banded() && tiles * heads * p.batch > blocks ? 2 : 1;
-    if (splits) run = ceil_div(tiles, splits), tiles = run * splits;
-    require(tiles * heads * p.batch < INT32_MAX / 4, "there are too many tiles for one launch");
-    return {heads, int(tiles), run, tile, int(tiles * heads * p.batch), splits > 0};
-  }
-
-  int runs() const { return ceil_div(total, run); }
-
-  __device__ int first() const { return blockIdx.x * run; }
-  __device__ int after(int index) const {
-    return run.rem(index + 1) ? index + 1 : index + 1 + (gridDim.x - 1) * run;
-  }
-  __device__ Work operator[](int index) const {
-    const int sequence = tiles.div(index);
-    const unsigned i = tiles.rem(index);
-    const int number = run == 1 ? i : i % 2 ? i / 2 : tiles - 1 - i / 2;
-    return {heads.div(sequence), heads.rem(sequence), number * tile, owns_splits ? run.div(i) : 0};
+  __device__ float* statistic(const Problem& p, int batch, int head, int which) const {
+    return statistics +
+           ((int64_t{batch} * p.query.heads + head) * 3 + which) * padded(p.query.length);
   }
 };
 
-constexpr int kLeastSharedBytes = 99 * 1024;  // what sm_86 and sm_89 give a block
-
-struct Device {
-  cudaStream_t stream;
-  int multiprocessors, shared_bytes;
+// Each of `parts` warps takes some of the keys, and leaves its results here to be merged.
+struct Partials {
+  int parts;
+  float* out;          // (batch, heads, queries, parts, value size)
+  float2* statistics;  // (batch, heads, queries, parts): the maximum and the total
 };
 
-// Launches a kernel whose dynamic shared memory is one `Shared`.
-template <class Shared, class Kernel, class... Args>
-void launch(Kernel kernel, const Device& device, dim3 grid, int threads, const Args&... args) {
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)));
-  kernel<<<grid, threads, sizeof(Shared), device.stream>>>(args...);
-}
-
-template <class Shared>
-__device__ __forceinline__ Shared& shared_memory() {
-  extern __shared__ __align__(1024) unsigned char bytes[];
-  return *reinterpret_cast<Shared*>(bytes);
-}
-
-// Calls `body(T{})` with the problem's element type.
+// Calls `body(T{})` with the problem's element type, which has 16 bits.
 template <class Body>
-void with_element_type(const Problem& p, Body&& body) {
+void with_half_type(const Problem& p, Body&& body) {
   p.dtype == DType::kBF16 ? body(bf16{}) : body(f16{});
 }
 
-// The steps before and after either backward kernel, in gradients.cu.
-void prepare_gradients(const Problem&, const Gradients&, const Device&, float lse_factor);
-void finish_gradients(const Problem&, const Gradients&, const Device&);
+template <class Body>
+void with_element_type(const Problem& p, Body&& body) {
+  p.dtype == DType::kF32 ? body(float{}) : with_half_type(p, body);
+}
+
+// Fills `p.survey`.
+void survey(const Problem& p, const Device&, bool by_key);
+
+// The steps before and after a backward kernel, in gradients.cu. In a block of `dquery_sums`,
+// Hopper keeps each lane's elements together, and Ampere each register's.
+void prepare_gradients(const Problem&, const Gradients&, const Device&);
+void finish_gradients(const Problem&, const Gradients&, const Device&, bool by_lane);
+
+// The forward pass for a few queries, in 16 bits. It needs no survey.
+void decode(const Problem&, const Partials&, const Device&);
+
+// Whether all scores of a head fit the smallest tile of the Ampere kernels.
+inline bool is_short(const Problem& p) {
+  return p.query.length <= 64 && p.key.length <= 64 && p.padded_size == 64;
+}
 
 namespace sm80 {
 void forward(const Problem&, const Device&);
 void backward(const Problem&, const Gradients&, const Device&);
 }  // namespace sm80
 
-// For head sizes up to 128, without a bias or a mask array.
+// In 16 bits. Heads of more than 128 are wide.
 namespace sm90 {
 void forward(const Problem&, const Device&);
 void backward(const Problem&, const Gradients&, const Device&);
+void backward_wide(const Problem&, const Gradients&, const Device&);
 }  // namespace sm90
 
 }  // namespace jaxops::attention

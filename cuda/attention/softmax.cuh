@@ -2,15 +2,23 @@
 #pragma once
 
 #include "attention/problem.cuh"
-#include "attention/tiles.cuh"
 
 namespace jaxops::attention {
 
 constexpr float kLog2E = 1.4426950408889634f;
 
+// One instruction scales a score and takes off the row's maximum, with an error of a rounding of
+// that maximum. Beyond this size the maximum comes off first, exactly, as a mask of -1e9 needs.
+constexpr float kLargeLogit = 256.0f;
+
 __device__ __forceinline__ float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+// exp(x - top), but 0 and not NaN where both are -inf.
+__device__ __forceinline__ float relative_exp(float x, float top) {
+  return fast_exp2((x - (top == -INFINITY ? 0.0f : top)) * kLog2E);
 }
 
 // Combines a value over the four lanes that share a row.
@@ -20,58 +28,75 @@ __device__ __forceinline__ float across_row(float x, Combine combine) {
   return combine(x, __shfl_xor_sync(~0u, x, 2));
 }
 
-// How a row's maximum is taken off its scores.
-enum class Shift {
-  kFused,  // in the same instruction as the scale
-  kExact,  // first, which stays exact under a bias of -1e30
-  kLazy,   // fused, and an old maximum stands until it is exceeded 256-fold, which is rare
-};
+// Adds the sink to a query's softmax, and if `writes`, saves it. Returns `numerator` times what
+// normalises its exponentials, or 0 if it saw nothing.
+__device__ __forceinline__ float finish_row(const Problem& p, int batch, int head, int query,
+                                            float maximum, float total, float numerator,
+                                            bool writes) {
+  if (p.sinks) {
+    const float sink = __ldg(p.sinks + p.item_batch.div(batch) * p.query.heads + head);
+    const float top = fmaxf(maximum, sink), shrink = relative_exp(maximum, top);
+    total = fmaf(total, shrink, relative_exp(sink, top));
+    maximum = top, numerator *= shrink;
+  }
+  if (writes) {
+    const int64_t row = p.row(batch, head, query);
+    p.maximum[row] = maximum == -INFINITY ? 0.0f : maximum, p.total[row] = total;
+  }
+  return total == 0.0f ? 0.0f : __fdividef(numerator, total);
+}
 
-// The state of a lane's two rows. The logits are `scale` times the scores.
+// The state of a lane's two rows.
 struct Softmax {
-  float maximum[2] = {-INFINITY, -INFINITY};
-  float sum[2] = {0.0f, 0.0f};  // of this lane's columns alone, until `finish`
+  float maximum[2] = {-INFINITY, -INFINITY};  // of the logits
+  float sum[2] = {0.0f, 0.0f};                // of this lane's columns alone
 
-  // Turns scores into exponentials relative to the new maximum, and returns the factors by which
-  // earlier results must shrink.
-  template <Shift kShift, int kColumns>
+  // Turns scores, which are logits over `scale`, into exponentials relative to the new maximum.
+  // Returns the factors by which earlier results must shrink. With kLazy an old maximum stands
+  // until it is exceeded 256-fold, which is rare.
+  template <bool kLazy, int kColumns>
   __device__ __forceinline__ float2 step(Tile<kColumns>& scores, float scale) {
-    float highest[2][2] = {{maximum[0], scores(0, 0, 1)}, {maximum[1], scores(0, 1, 1)}};
+    float highest[2][2] = {{scores(0, 0, 0), scores(0, 0, 1)}, {scores(0, 1, 0), scores(0, 1, 1)}};
     scores.each([&](float x, int j, int h, int c) {
-      if (j > 0 || c == 0) highest[h][c] = fmaxf(highest[h][c], x);
+      if (j > 0) highest[h][c] = fmaxf(highest[h][c], x);
     });
-    const float factor = scale * kLog2E;
-    float shift[2], shrink[2];
+    float factor = scale * kLog2E, shift[2], shrink[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      float top = across_row(fmaxf(highest[h][0], highest[h][1]),
-                             [](float a, float b) { return fmaxf(a, b); });
-      if (kShift == Shift::kLazy && (top - maximum[h]) * factor <= 8.0f) top = maximum[h];
+      const float best = across_row(fmaxf(highest[h][0], highest[h][1]),
+                                    [](float a, float b) { return fmaxf(a, b); });
+      float top = fmaxf(maximum[h], __fmul_rn(best, scale));
+      if (kLazy && top - maximum[h] <= 8.0f / kLog2E) top = maximum[h];
       shift[h] = top == -INFINITY ? 0.0f : top;
-      shrink[h] = fast_exp2((maximum[h] - shift[h]) * factor);
+      shrink[h] = fast_exp2((maximum[h] - shift[h]) * kLog2E);
       maximum[h] = top;
       sum[h] *= shrink[h];
     }
+    if (__builtin_expect(__any_sync(~0u, fmaxf(fabsf(shift[0]), fabsf(shift[1])) > kLargeLogit),
+                         0)) {
+      scores.each([&](float& x, int, int h, int) { x = __fmul_rn(x, scale) - shift[h]; });
+      factor = kLog2E, shift[0] = shift[1] = 0.0f;
+    }
     scores.each([&](float& x, int, int h, int) {
-      x = fast_exp2(kShift == Shift::kExact ? (x - shift[h]) * factor
-                                            : fmaf(x, factor, -shift[h] * factor));
+      x = fast_exp2(fmaf(x, factor, -shift[h] * kLog2E));
       sum[h] += x;
     });
     return {shrink[0], shrink[1]};
   }
 
-  // Writes the log-sum-exp of the warp's rows, and returns `numerator` over each row's sum, or 0
-  // for a row that saw nothing.
-  __device__ __forceinline__ float2 finish(const Problem& p, const Work& work, int row, float scale,
+  __device__ __forceinline__ float total(int h) const {
+    return across_row(sum[h], [](float a, float b) { return a + b; });
+  }
+
+  // `finish_row` for the warp's queries from `row` on.
+  __device__ __forceinline__ float2 finish(const Problem& p, int batch, int head, int row,
                                            float numerator) const {
-    float* lse = p.lse + (int64_t{work.batch} * p.heads + work.head) * p.queries;
     float factor[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const float total = across_row(sum[h], [](float a, float b) { return a + b; });
       const int query = row + lane_row() + 8 * h;
-      if (lane_column() == 0 && query < p.queries) lse[query] = maximum[h] * scale + __logf(total);
-      factor[h] = total == 0.0f ? 0.0f : __fdividef(numerator, total);
+      factor[h] = finish_row(p, batch, head, query, maximum[h], total(h), numerator,
+                             lane_column() == 0 && query < p.query.length);
     }
     return {factor[0], factor[1]};
   }
@@ -83,22 +108,55 @@ __device__ __forceinline__ float at_column(const float* vector, int j, int c) {
   return c ? pair.y : pair.x;
 }
 
-// On a tile whose columns are queries: zeroes the dropped probabilities, and turns their gradient
-// into that of the logits. `delta` is divided by dropout's scale, so both results still lack it.
-template <int kColumns, class Keeps>
-__device__ __forceinline__ void softmax_gradient(Tile<kColumns>& probabilities,
-                                                 Tile<kColumns>& gradient, const float* delta,
-                                                 Keeps keeps) {
-  gradient.each([&](float& x, int j, int h, int c) {
-    float& p = probabilities(j, h, c);
-    if constexpr (std::is_null_pointer_v<Keeps>) {
-      x = p * (x - at_column(delta, j, c));
-    } else {
-      const float shift = p * at_column(delta, j, c);
-      p = keeps(j, h, c) ? p : 0.0f;
-      x = fmaf(p, x, -shift);
+// What the backward pass knows of the queries that are a tile's columns.
+template <int kQueries>
+struct alignas(16) Statistics {
+  float large[kQueries];  // the maximum if it exceeds kLargeLogit in size, and otherwise 0
+  float lse[kQueries];    // the rest of the log-sum-exp, to base 2; inf if nothing was seen
+  float delta[kQueries];  // divided by dropout's scale
+
+  __device__ __forceinline__ bool any_large() const {
+    bool found = false;
+#pragma unroll
+    for (int i = 0; i < kQueries; i += 64) {
+      const float2 pair = reinterpret_cast<const float2*>(large + i)[lane() % (kQueries / 2)];
+      found |= pair.x != 0.0f || pair.y != 0.0f;
     }
-  });
-}
+    return __any_sync(~0u, found);
+  }
+
+  // Turns scores, which are logits over `scale`, into probabilities.
+  __device__ __forceinline__ void exponentiate(Tile<kQueries>& scores, float scale,
+                                               bool any_large) const {
+    float factor = scale * kLog2E;
+    if (__builtin_expect(any_large, 0)) {
+      scores.each(
+          [&](float& x, int j, int, int c) { x = __fmul_rn(x, scale) - at_column(large, j, c); });
+      factor = kLog2E;
+    }
+    scores.each([&](float& x, int j, int, int c) {
+      x = fast_exp2(fmaf(x, factor, -at_column(lse, j, c)));
+    });
+  }
+
+  // Turns the probabilities' gradient into the logits'.
+  __device__ __forceinline__ void differentiate(Tile<kQueries>& probabilities,
+                                                Tile<kQueries>& gradient) const {
+    gradient.each([&](float& x, int j, int h, int c) {
+      x = probabilities(j, h, c) * (x - at_column(delta, j, c));
+    });
+  }
+
+  // The same with dropout, which also zeroes probabilities. Both results still lack its scale.
+  __device__ __forceinline__ void differentiate(Tile<kQueries>& probabilities,
+                                                Tile<kQueries>& gradient, const auto& bits) const {
+    gradient.each([&](float& x, int j, int h, int c) {
+      float& p = probabilities(j, h, c);
+      const float shift = p * at_column(delta, j, c);
+      p = bits.keeps(j, h, c) ? p : 0.0f;
+      x = fmaf(p, x, -shift);
+    });
+  }
+};
 
 }  // namespace jaxops::attention

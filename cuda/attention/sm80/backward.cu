@@ -1,107 +1,105 @@
 // The backward pass on Ampere and later. A block holds one tile of keys, 16 to a warp, with their
-// gradients in registers, and the queries of all heads that use them stream past.
+// gradients in registers, and the queries of the heads that use them stream past.
 #include "attention/dropout.cuh"
-#include "attention/sm80/bias.cuh"
-#include "attention/sm80/mma.cuh"
+#include "attention/logits.cuh"
+#include "attention/schedule.cuh"
 #include "attention/softmax.cuh"
-#include "attention/visibility.cuh"
+#include "tiles/mma.cuh"
 
 namespace jaxops::attention::sm80 {
 namespace {
 
-template <int kHeadSize, int kKeysHeld, int kQueriesPerStep>
+template <class Element, int kHeadSize, int kKeysHeld, int kQueriesPerStep>
 struct Shared {
+  using T = Element;
   static constexpr int kHead = kHeadSize, kKeys = kKeysHeld, kQueries = kQueriesPerStep;
   static constexpr int kThreads = 2 * kKeys;
-  static constexpr bool kArrays = kKeys == 64;  // the large layouts have no registers for a bias
+  static constexpr bool kChanges = kKeys <= 64;  // the large layouts have no registers for a bias
   // The registers hold 128 columns of the gradients. Wider heads take two blocks.
   static constexpr int kColumns = kHead < 128 ? kHead : 128;
+  static constexpr bool kTakesShort = kHead == 64 && kKeys == 64 && kQueries == 64;
 
-  SharedTile<kKeys, kHead> key, value;
-  SharedTile<kQueries, kHead> query[2], dout[2];
-  SharedTile<kKeys, kQueries> dscores;
-  alignas(16) float statistics[2][2][kQueries];
+  SharedTileOf<T, kKeys, kHead> key, value;
+  SharedTileOf<T, kQueries, kHead> query[2], dout[2];
+  SharedTileOf<T, kKeys, kQueries> dscores;
+  Statistics<kQueries> statistics[2];
   MaskByKey<kQueries, kKeys> mask;
-  AttentionDropout dropout[2];
+  HeadDropout dropout[2];
 };
 
-struct Step {
-  int head, query;
-};
-
-template <class T, class S>
+template <class S>
 __device__ __forceinline__ void do_keys(const Problem& p, const Gradients& g, const Work& work) {
+  using T = S::T;
   constexpr int kQueries = S::kQueries, kThreads = S::kThreads;
   auto& shared = shared_memory<S>();
-  const int warp = threadIdx.x / 32, row = 16 * warp,
-            column = S::kHead > S::kColumns ? blockIdx.y * S::kColumns : 0;
-  const Visibility visibility = Visibility::by_key(p, work.batch);
-  const Range range = visibility.tiles<S::kKeys, kQueries>(work.start);
-  const auto by_key = [&](const void* data, int packing = 1) {
-    return Matrix(p, data, p.keys, packing * p.kv_heads, work.batch, work.head);
-  };
-  const auto start_step = [&](Step step, int stage) {
-    const auto by_query = [&](const void* data) {
-      return Matrix(p, data, p.queries, p.heads, work.batch, step.head);
-    };
-    start_load<kThreads>(shared.query[stage], by_query(p.query), step.query);
-    start_load<kThreads>(shared.dout[stage], by_query(g.dout), step.query);
-    if (threadIdx.x < kQueries / 2) {
-      const int which = threadIdx.x / (kQueries / 4), i = threadIdx.x % (kQueries / 4) * 4;
-      const float* from = g.head_statistics(p, work.batch, step.head) + which * p.padded_queries;
+  const int warp = threadIdx.x / 32, row = 16 * warp, batch = work.batch;
+  const int column = S::kHead > S::kColumns ? blockIdx.y * S::kColumns : 0;
+  const int queries = query_length(p, batch);
+  const auto start_step = [&](int head, Step step, int stage, bool starts_head) {
+    start_load<kThreads>(shared.query[stage], Matrix::of<T>(p.query, batch, head, queries),
+                         step.start());
+    start_load<kThreads>(shared.dout[stage], Matrix::of<T>(g.dout, batch, head, queries),
+                         step.start());
+    if (threadIdx.x < 3 * kQueries / 4) {
+      const float* from = g.statistic(p, batch, head, threadIdx.x / (kQueries / 4)) + step.start();
       cute::SM80_CP_ASYNC_CACHEGLOBAL<uint4>::copy(
-          reinterpret_cast<const uint4&>(from[step.query + i]),
-          reinterpret_cast<uint4&>(shared.statistics[stage][which][i]));
+          reinterpret_cast<const uint4*>(from)[threadIdx.x % (kQueries / 4)],
+          reinterpret_cast<uint4*>(&shared.statistics[stage])[threadIdx.x]);
     }
-    if (p.rates && step.query == range.begin && threadIdx.x == 0) {
-      shared.dropout[step.head % 2] = head_dropout(p, work.batch, step.head);
+    if (p.rates && starts_head && threadIdx.x == 0) {
+      shared.dropout[head % 2] = HeadDropout::of(p, batch, head);
     }
   };
 
-  Step step{work.head * p.group, range.begin};
-  const int end_head = step.head + p.group;
-  start_load<kThreads>(shared.key, by_key(p.key), work.start);
-  start_load<kThreads>(shared.value, by_key(p.value), work.start);
-  start_step(step, 0);
+  const int kv_head = g.parts.div(work.head), keys = key_length(p, batch);
+  start_load<kThreads>(shared.key, Matrix::of<T>(p.key, batch, kv_head, keys), work.start);
+  start_load<kThreads>(shared.value, Matrix::of<T>(p.value, batch, kv_head, keys), work.start);
+  if constexpr (std::is_same_v<T, float>) await_loads<T, kThreads>(shared.key, shared.value);
+  int head = work.head * g.heads_per_part;
+  const int end_head = head + g.heads_per_part;
+  Walk<true, S::kKeys, kQueries> walk(p, batch, head, work.start);
+  Step step = walk.next(p, batch, head, work.start);
+  start_step(head, step, 0, true);
   __syncthreads();
 
   Tile<S::kColumns> dkey[1]{}, dvalue[1]{};
-  for (int stage = 0; step.head < end_head; stage ^= 1) {
+  for (int stage = 0; head < end_head; stage ^= 1) {
+    const int query = step.start(), next_head = head + step.last();
     if (p.rates) {
-      const AttentionDropout& dropout = shared.dropout[step.head % 2];
-      shared.mask.store(DrawnBits<kQueries, S::kKeys, kThreads>(dropout, step.query, work.start));
+      shared.mask.store(
+          DrawnBits<kQueries, S::kKeys, kThreads>(shared.dropout[head % 2], query, work.start));
     }
-    await_loads();
-    const Step next = step.query + kQueries < range.end ? Step{step.head, step.query + kQueries}
-                                                        : Step{step.head + 1, range.begin};
-    if (next.head < end_head) start_step(next, stage ^ 1);
+    await_loads<T, kThreads>(shared.query[stage], shared.dout[stage]);
+    Step next{};
+    if (next_head < end_head) {
+      if (step.last()) walk = {p, batch, next_head, work.start};
+      next = walk.next(p, batch, next_head, work.start);
+      start_step(next_head, next, stage ^ 1, step.last());
+    }
 
-    const ScoreTile<true> place{p, work.batch, step.head, work.start + row, step.query};
-    const auto& [lse, delta] = shared.statistics[stage];
+    const auto& statistics = shared.statistics[stage];
+    MaybeChanges<S::kChanges, T, kQueries> changes(p, batch, head, work.start + row, query);
+    Slopes<kQueries> slopes;
     Tile<kQueries> scores[1]{}, gradient[1]{};
     multiply<T, S::kHead>(scores, left_rows(shared.key, row), right_rows(shared.query[stage]));
-    if (S::kArrays) place.apply<T>(*scores);
-    visibility.apply(*scores, place.row, place.column);
-    scores->each([&](float& x, int j, int, int c) {
-      x = fast_exp2(fmaf(x, logit_scale(p), -at_column(lse, j, c)) * kLog2E);
-    });
-    multiply<T, S::kHead>(gradient, left_rows(shared.value, row), right_rows(shared.dout[stage]));
-    if (p.rates) {
-      const auto bits = shared.mask.load(row);
-      softmax_gradient(*scores, *gradient, delta,
-                       [&](int j, int h, int c) { return bits.keeps(j, h, c); });
-    } else {
-      softmax_gradient(*scores, *gradient, delta, nullptr);
+    changes.apply(p, *scores, &slopes);
+    if (step.partial()) {
+      Visibility<true>(p, batch).tile<kQueries>(head, work.start + row, query).hide_rest(*scores);
     }
-    if (S::kArrays && g.dbias.data && column == 0) {
-      const float scale = dropout_rule(p, work.batch).scale;
-      place.visit<float>(g.dbias, *gradient, [&](float x, float* to, bool exists) {
-        if (exists) atomicAdd(to, x * scale);
-      });
+    statistics.exponentiate(*scores, p.logit_scale, statistics.any_large());
+    multiply<T, S::kHead>(gradient, left_rows(shared.value, row), right_rows(shared.dout[stage]));
+    p.rates ? statistics.differentiate(*scores, *gradient, shared.mask.load(row))
+            : statistics.differentiate(*scores, *gradient);
+    if constexpr (S::kChanges) {
+      if (g.dbias.data && column == 0) {
+        add_bias_gradient(p, g.dbias, batch, head, work.start + row, query, *gradient,
+                          dropout_scale(p, batch));
+      }
+      slopes.apply(p, *gradient);
     }
 
-    const Operand<kQueries> weights = to_operand<T>(*scores), dscores = to_operand<T>(*gradient);
-    store_operand(shared.dscores, row, dscores);
+    const auto weights = to_operand<T>(*scores), dscores = to_operand<T>(*gradient);
+    store_operand<T>(shared.dscores, row, dscores);
     multiply<T, kQueries>(dvalue, left_registers(&weights),
                           right_columns(shared.dout[stage], column));
     multiply<T, kQueries>(dkey, left_registers(&dscores),
@@ -114,63 +112,74 @@ __device__ __forceinline__ void do_keys(const Problem& p, const Gradients& g, co
     Tile<kWide> dquery[1]{};
     multiply<T, S::kKeys>(dquery, left_columns(shared.dscores, down),
                           right_columns(shared.key, across));
-    float* sums =
-        g.dquery_block(p, work.split, work.batch, step.head, step.query + down, across) + lane();
-    asm("" : "+l"(sums));  // or the compiler computes each address apart
-    __builtin_assume(__isGlobal(sums));
+    if (S::kTakesShort && g.splits == 0) {
+      const float scale = p.scale * dropout_scale(p, batch);
+      dquery->scale_rows({scale, scale});
+      store_rows<T>(Matrix::of<T>(g.dquery, batch, head, p.query.length), 0, 0, *dquery,
+                    shared.query[stage], down);
+    } else {
+      float* sums = g.dquery_block(p, work.split, batch, head, query + down, across) + lane();
+      asm("" : "+l"(sums));  // or the compiler computes each address apart
+      __builtin_assume(__isGlobal(sums));
 #pragma unroll
-    for (int i = 0; i < kWide / 2; ++i) atomicAdd(sums + 32 * i, dquery->values[i]);
-    step = next;
+      for (int i = 0; i < kWide / 2; ++i) atomicAdd(sums + 32 * i, dquery->values[i]);
+    }
+    step = next, head = next_head;
   }
 
   __syncthreads();
-  const float scale = dropout_rule(p, work.batch).scale;
+  const float scale = dropout_scale(p, batch);
   dvalue->scale_rows({scale, scale});
   dkey->scale_rows({scale * p.scale, scale * p.scale});
-  store_rows(by_key(g.dvalue, g.packing), work.start, column, to_operand<T>(*dvalue), shared.value,
-             row);
-  store_rows(by_key(g.dkey, g.packing), work.start, column, to_operand<T>(*dkey), shared.key, row);
+  store_rows<T>(Matrix::of<T>(g.dvalue, batch, work.head, p.key.length), work.start, column,
+                *dvalue, shared.value, row);
+  store_rows<T>(Matrix::of<T>(g.dkey, batch, work.head, p.key.length), work.start, column, *dkey,
+                shared.key, row);
   __syncthreads();
 }
 
-template <class T, class S>
+template <class S>
 __global__ void __launch_bounds__(S::kThreads)
     backward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g,
                     const Schedule schedule) {
   for (int i = schedule.first(); i < schedule.total; i = schedule.after(i)) {
-    do_keys<T, S>(p, g, schedule[i]);
+    do_keys<S>(p, g, schedule[i]);
   }
 }
 
 // Launches the first of the layouts that suits the GPU and the problem.
-template <class T, class S, class... Smaller>
+template <class S, class... Smaller>
 void launch_backward(const Problem& p, const Gradients& g, const Device& device) {
   if constexpr (sizeof...(Smaller) > 0) {
-    const bool suits = sizeof(S) <= device.shared_bytes && (S::kArrays || !p.has_arrays());
-    if (!suits) return launch_backward<T, Smaller...>(p, g, device);
+    const bool suits =
+        sizeof(S) <= device.shared_bytes && (S::kChanges || !(p.changes_scores() || is_short(p)));
+    if (!suits) return launch_backward<Smaller...>(p, g, device);
   } else {
-    static_assert(sizeof(S) <= kLeastSharedBytes && S::kArrays);
+    static_assert(sizeof(S) <= kLeastSharedBytes && S::kChanges);
   }
-  const auto schedule = Schedule::make(p, p.kv_heads, p.keys, S::kKeys, device.multiprocessors,
-                                       g.reproducible ? g.splits : 0);
+  require(g.splits > 0 || (S::kTakesShort && is_short(p)), "dquery_sums is missing");
+  const auto schedule = Schedule::make(p, g.part_heads, p.key.length, S::kKeys,
+                                       device.multiprocessors, g.reproducible ? g.splits : 0);
   const dim3 grid(schedule.runs(), S::kHead / S::kColumns);
-  launch<S>(backward_kernel<T, S>, device, grid, S::kThreads, p, g, schedule);
+  launch<S>(backward_kernel<S>, device, grid, S::kThreads, p, g, schedule);
 }
 
 }  // namespace
 
 void backward(const Problem& p, const Gradients& g, const Device& device) {
-  prepare_gradients(p, g, device, 1.0f);
-  with_element_type(p, [&]<class T>(T) {
-    if (p.padded_head_size == 64) {
-      launch_backward<T, Shared<64, 128, 128>, Shared<64, 64, 64>>(p, g, device);
-    } else if (p.padded_head_size == 128) {
-      launch_backward<T, Shared<128, 128, 64>, Shared<128, 64, 32>>(p, g, device);
+  if (p.dtype == DType::kF32) {
+    if (p.padded_size == 64) return launch_backward<Shared<float, 64, 64, 32>>(p, g, device);
+    return launch_backward<Shared<float, 128, 64, 16>, Shared<float, 128, 32, 16>>(p, g, device);
+  }
+  with_half_type(p, [&]<class T>(T) {
+    if (p.padded_size == 64) {
+      launch_backward<Shared<T, 64, 128, 128>, Shared<T, 64, 64, 64>>(p, g, device);
+    } else if (p.padded_size == 128) {
+      launch_backward<Shared<T, 128, 128, 64>, Shared<T, 128, 64, 32>>(p, g, device);
     } else {
-      launch_backward<T, Shared<256, 64, 16>>(p, g, device);
+      launch_backward<Shared<T, 256, 64, 16>>(p, g, device);
     }
   });
-  finish_gradients(p, g, device);
 }
 
 }  // namespace jaxops::attention::sm80

@@ -1,104 +1,111 @@
 // The forward pass on Ampere and later. A block takes one tile of queries past the keys, loading
 // the values during the first product and the next keys during the second.
 #include "attention/dropout.cuh"
-#include "attention/sm80/bias.cuh"
-#include "attention/sm80/mma.cuh"
+#include "attention/logits.cuh"
+#include "attention/schedule.cuh"
 #include "attention/softmax.cuh"
-#include "attention/visibility.cuh"
+#include "tiles/mma.cuh"
 
 namespace jaxops::attention::sm80 {
 namespace {
 
 constexpr int kThreads = 128;
 
-// kArrays: a bias or a mask may be present. Reading them takes registers, so the tiles shrink.
-template <int kHead, bool kArrays>
+// kChanges: there may be a bias or a soft cap. That takes registers, so the tiles shrink.
+template <class T, int kHead, bool kChanges>
 struct Shared {
-  static constexpr int kTiles = kArrays ? 1 : 2;  // of 16 queries, for each warp
-  static constexpr int kQueries = kThreads / 2 * kTiles, kKeys = kHead <= 128 ? 64 : 32;
+  static constexpr int kTiles = kChanges ? 1 : 2;  // of 16 queries, for each warp
+  static constexpr int kQueries = kThreads / 2 * kTiles, kKeys = kHead * kSpan<T> <= 128 ? 64 : 32;
 
-  SharedTile<kQueries, kHead> query;
-  SharedTile<kKeys, kHead> key, value;
+  SharedTileOf<T, kQueries, kHead> query;
+  SharedTileOf<T, kKeys, kHead> key, value;
   MaskByQuery<kQueries, kKeys> mask;
-  AttentionDropout dropout;  // kept out of the registers, which the products fill
+  HeadDropout dropout;  // kept out of the registers, which the products fill
 };
 
-template <class T, int kHead, bool kArrays>
+template <class T, int kHead, bool kChanges>
 __global__ void __launch_bounds__(kThreads, 2)
     forward_kernel(const __grid_constant__ Problem p, const Schedule schedule) {
-  using S = Shared<kHead, kArrays>;
+  using S = Shared<T, kHead, kChanges>;
   auto& shared = shared_memory<S>();
-  constexpr int kTiles = S::kTiles, kQueries = S::kQueries;
-  constexpr int kKeys = S::kKeys;
-  const Work work = schedule[blockIdx.x];
-  const int row = threadIdx.x / 32 * 16 * kTiles, kv_head = p.group.div(work.head);
-  const Visibility visibility = Visibility::by_query(p, work.batch);
-  const Range range = visibility.tiles<kQueries, kKeys>(work.start);
-  const Matrix keys(p, p.key, p.keys, p.kv_heads, work.batch, kv_head);
-  const Matrix values(p, p.value, p.keys, p.kv_heads, work.batch, kv_head);
+  constexpr int kTiles = S::kTiles, kQueries = S::kQueries, kKeys = S::kKeys;
+  const auto [batch, head, start, split] = schedule[blockIdx.x];
+  const int row = threadIdx.x / 32 * 16 * kTiles, kv_head = p.group.div(head);
+  const Matrix keys = Matrix::of<T>(p.key, batch, kv_head, key_length(p, batch));
+  const Matrix values = Matrix::of<T>(p.value, batch, kv_head, keys.rows);
 
-  start_load<kThreads>(shared.query, {p, p.query, p.queries, p.heads, work.batch, work.head},
-                       work.start);
-  start_load<kThreads>(shared.key, keys, range.begin);
-  if (p.rates && threadIdx.x == 0) shared.dropout = head_dropout(p, work.batch, work.head);
+  start_load<kThreads>(shared.query, Matrix::of<T>(p.query, batch, head, query_length(p, batch)),
+                       start);
+  Walk<false, kQueries, kKeys> walk(p, batch, head, start);
+  Step next = walk.next(p, batch, head, start), step;
+  if constexpr (std::is_same_v<T, float>) await_loads<T, kThreads>(shared.query);
+  start_load<kThreads>(shared.key, keys, next.start());
+  if (p.rates && threadIdx.x == 0) shared.dropout = HeadDropout::of(p, batch, head);
 
   Tile<kHead> out[kTiles]{};
   Softmax softmax[kTiles];
-  for (int key = range.begin; key < range.end; key += kKeys) {
-    await_loads();
-    start_load<kThreads>(shared.value, values, key);
-    if (p.rates)
-      shared.mask.store(DrawnBits<kQueries, kKeys, kThreads>(shared.dropout, work.start, key));
+  do {
+    step = next;
+    if (!step.last()) next = walk.next(p, batch, head, start);
+    await_loads<T, kThreads>(shared.key);
+    start_load<kThreads>(shared.value, values, step.start());
+    if (p.rates) {
+      shared.mask.store(DrawnBits<kQueries, kKeys, kThreads>(shared.dropout, start, step.start()));
+    }
+    MaybeChanges<kChanges, T, kKeys> changes(p, batch, head, start + row, step.start());
     Tile<kKeys> scores[kTiles]{};
     multiply<T, kHead>(scores, left_rows(shared.query, row), right_rows(shared.key));
 
-    await_loads();
-    if (key + kKeys < range.end) start_load<kThreads>(shared.key, keys, key + kKeys);
-    Operand<kKeys> weights[kTiles];
+    await_loads<T, kThreads>(shared.value);
+    if (!step.last()) start_load<kThreads>(shared.key, keys, next.start());
+    changes.apply(p, *scores);
+    if (step.partial()) {
+      const Visibility<false> visibility(p, batch);
+#pragma unroll
+      for (int m = 0; m < kTiles; ++m) {
+        visibility.tile<kKeys>(head, start + row + 16 * m, step.start()).hide_rest(scores[m]);
+      }
+    }
+    Operand<kKeys * kSpan<T>> weights[kTiles];
 #pragma unroll
     for (int m = 0; m < kTiles; ++m) {
-      const int query = work.start + row + 16 * m;
-      if (kArrays) ScoreTile<false>{p, work.batch, work.head, query, key}.apply<T>(scores[m]);
-      visibility.apply(scores[m], query, key);
-    }
-#pragma unroll
-    for (int m = 0; m < kTiles; ++m) {
-      out[m].scale_rows(softmax[m].template step<kArrays ? Shift::kExact : Shift::kFused>(
-          scores[m], logit_scale(p)));
-      weights[m] = to_operand<T>(scores[m]);
-    }
-    if (p.rates) {
-#pragma unroll
-      for (int m = 0; m < kTiles; ++m) shared.mask.load(row + 16 * m).drop(weights[m]);
+      out[m].scale_rows(softmax[m].template step<false>(scores[m], p.logit_scale));
+      weights[m] = p.rates ? shared.mask.load(row + 16 * m).template weights<T>(scores[m])
+                           : to_operand<T>(scores[m]);
     }
     multiply<T, kKeys>(out, left_registers(weights), right_columns(shared.value));
-  }
+  } while (!step.last());
 
-  const Matrix results(p, p.out, p.queries, p.heads, work.batch, work.head);
-  const float scale = dropout_rule(p, work.batch).scale;
+  const Matrix results = Matrix::of<T>(p.out, batch, head, p.out.length);
+  const float scale = dropout_scale(p, batch);
 #pragma unroll
   for (int m = 0; m < kTiles; ++m) {
     const int own = row + 16 * m;
-    out[m].scale_rows(softmax[m].finish(p, work, work.start + own, logit_scale(p), scale));
-    store_rows(results, work.start, 0, to_operand<T>(out[m]), shared.query, own);
+    out[m].scale_rows(softmax[m].finish(p, batch, head, start + own, scale));
+    store_rows<T>(results, start, 0, out[m], shared.query, own);
   }
 }
 
-template <class T, int kHead, bool kArrays>
+template <class T, int kHead, bool kChanges>
 void launch_forward(const Problem& p, const Device& device) {
-  using S = Shared<kHead, kArrays>;
-  const auto schedule = Schedule::make(p, p.heads, p.queries, S::kQueries, 0, 0);
-  launch<S>(forward_kernel<T, kHead, kArrays>, device, schedule.total, kThreads, p, schedule);
+  using S = Shared<T, kHead, kChanges>;
+  static_assert(sizeof(S) <= kLeastSharedBytes);
+  const auto schedule = Schedule::make(p, p.query.heads, p.query.length, S::kQueries, 0, 0);
+  launch<S>(forward_kernel<T, kHead, kChanges>, device, schedule.total, kThreads, p, schedule);
 }
 
 }  // namespace
 
 void forward(const Problem& p, const Device& device) {
-  with_element_type(p, [&]<class T>(T) {
-    if (p.padded_head_size == 256) return launch_forward<T, 256, true>(p, device);
-    with_flag(p.has_arrays(), [&]<class Arrays>(Arrays) {
-      p.padded_head_size == 64 ? launch_forward<T, 64, Arrays::value>(p, device)
-                               : launch_forward<T, 128, Arrays::value>(p, device);
+  if (p.dtype == DType::kF32) {
+    return p.padded_size == 64 ? launch_forward<float, 64, true>(p, device)
+                               : launch_forward<float, 128, true>(p, device);
+  }
+  with_half_type(p, [&]<class T>(T) {
+    if (p.padded_size == 256) return launch_forward<T, 256, true>(p, device);
+    with_flag(p.changes_scores() || is_short(p), [&]<class Small>(Small) {
+      p.padded_size == 64 ? launch_forward<T, 64, Small::value>(p, device)
+                          : launch_forward<T, 128, Small::value>(p, device);
     });
   });
 }

@@ -3,17 +3,12 @@
 // Three things overlap. A consumer's softmax runs while its own previous product does. The two
 // consumers take turns at the tensor cores. And the producer draws the dropout mask in the issue
 // slots that both leave free, so that a consumer only has to apply it.
-#include "attention/dropout.cuh"
-#include "attention/sm90/pipeline.cuh"
-#include "attention/sm90/wgmma.cuh"
-#include "attention/softmax.cuh"
-#include "attention/visibility.cuh"
+#include "attention/sm90/variant.cuh"
 
 namespace jaxops::attention::sm90 {
 namespace {
 
-constexpr int kKeys = 128;
-constexpr int kProducerRegisters = 72, kConsumerRegisters = 216;
+constexpr int kQueries = 16 * kConsumerWarps;
 
 struct Arguments {
   CUtensorMap query, key, value, out;
@@ -21,17 +16,22 @@ struct Arguments {
   Schedule schedule;
 };
 
-template <int kHead, bool kDropout>
+template <class V>
 struct Shared {
-  static constexpr int kStages = 256 / kHead, kQueryStages = 128 / kHead;
-  using Queries = Ring<SharedTile<kBlockRows, kHead>, kQueryStages>;
-  using Keys = Ring<SharedTile<kKeys, kHead>, kStages, kDropout>;
-  using Values = Ring<SharedTile<kKeys, kHead>, kStages>;
+  static constexpr int kKeys = V::kHead <= 128 ? 128 : 64;
+  static constexpr int kStages = 512 * 128 / kKeys / (V::kHead + V::kValue);
+  static constexpr int kQueryStages = V::kHead == 64 ? 2 : 1;
+  static constexpr int kConsumerRegisters = V::kChanges || V::kValue > 128 ? 232 : 216;
+  using Queries = Ring<SharedTile<kQueries, V::kHead>, kQueryStages>;
+  using Keys = Ring<SharedTile<kKeys, V::kHead>, kStages, V::kMayDrop>;
+  using Values = Ring<SharedTile<kKeys, V::kValue>, kStages>;
 
-  SharedTile<kBlockRows, kHead> query[kQueryStages];
-  SharedTile<kKeys, kHead> key[kStages], value[kStages];
+  SharedTile<kQueries, V::kHead> query[kQueryStages];
+  SharedTile<kKeys, V::kHead> key[kStages];
+  SharedTile<kKeys, V::kValue> value[kStages];
   Outbox::Buffer outboxes[kConsumerWarps][2];
-  MaskByQuery<kBlockRows, kKeys> masks[kStages];  // each travels with its keys
+  MaskByQuery<kQueries, kKeys> masks[kStages];  // each travels with its keys
+  Step steps[kStages];                          // likewise
   Queries::Barriers query_barriers;
   Keys::Barriers key_barriers;
   Values::Barriers value_barriers;
@@ -41,35 +41,44 @@ struct Shared {
   __device__ Values values() { return {value, value_barriers}; }
 };
 
-template <int kHead, bool kDropout>
-__device__ __forceinline__ void produce(const Arguments& args, Shared<kHead, kDropout>& shared,
-                                        int warp) {
+template <class V>
+__device__ __forceinline__ void produce(const Arguments& args, Shared<V>& shared, int warp) {
+  constexpr int kKeys = Shared<V>::kKeys;
   const Problem& p = args.problem;
   const auto keys = shared.keys();
-  unsigned step = 0, item = 0;
-  Coordinates previous{};  // values are needed a step later than their keys
+  unsigned use = 0, item = 0;
+  Rows previous{};  // values are needed a step later than their keys
   for (int i = args.schedule.first(); i < args.schedule.total; i = args.schedule.after(i), ++item) {
-    const Work work = args.schedule[i];
-    const Range range = Visibility::by_query(p, work.batch).tiles<kBlockRows, kKeys>(work.start);
-    const int kv_head = p.group.div(work.head);
-    const auto dropout = maybe_head_dropout<kDropout>(p, work.batch, work.head);
-    for (int key = range.begin; key < range.end; key += kKeys, ++step) {
-      if constexpr (kDropout) {
-        const DrawnBits<kBlockRows, kKeys, kWarpgroup> bits(dropout, work.start, key);
-        keys.wait_empty(step);
-        shared.masks[step % shared.kStages].store(bits);
-        keys.publish(step);
+    const auto [batch, head, start, split] = args.schedule[i];
+    const int present = key_length(p, batch);
+    const auto dropout = V::drops(p) ? HeadDropout::of(p, batch, head) : HeadDropout{};
+    Walk<false, kQueries, kKeys> walk(p, batch, head, start);
+    const unsigned first_use = use;
+    for (Step step{}; !step.last(); ++use) {
+      step = walk.next(p, batch, head, start);
+      if (V::drops(p)) {
+        const DrawnBits<kQueries, kKeys, kWarpgroup> bits(dropout, start, step.start());
+        keys.wait_empty(use);
+        shared.masks[use % shared.kStages].store(bits);
+        keys.publish(use);
       }
       if (warp != 0) continue;
-      const Coordinates at{work.batch, key, kv_head};
-      load_into(keys, step, args.key, at);
-      if (step > 0) load_into(shared.values(), step - 1, args.value, previous);
-      previous = at;
-      if (key > range.begin) continue;
-      load_into(shared.queries(), item, args.query, {work.batch, work.start, work.head});
+      if constexpr (V::kChanges)
+        prefetch_bias<kQueries, kKeys>(p, batch, head, start, step.start());
+      const Rows rows = Rows::of(p.key, {batch, step.start(), p.group.div(head)}, present);
+      auto& tile = keys.wait_empty(use);
+      if (cute::elect_one_sync()) {
+        shared.steps[use % shared.kStages] = step;
+        load_tile(tile, args.key, keys.expect(use, sizeof tile), rows);
+      }
+      if (use > 0) load_into(shared.values(), use - 1, args.value, previous);
+      previous = rows;
+      if (use > first_use) continue;
+      load_into(shared.queries(), item, args.query,
+                Rows::of(p.query, {batch, start, head}, query_length(p, batch)));
     }
   }
-  if (warp == 0) load_into(shared.values(), step - 1, args.value, previous);
+  if (warp == 0) load_into(shared.values(), use - 1, args.value, previous);
 }
 
 // The two consumers start their products in turn, so that one's softmax meets the other's products.
@@ -83,63 +92,81 @@ struct Turns {
   __device__ void pass() const { cutlass::arch::NamedBarrier::arrive(2 * kWarpgroup, 1 - group); }
 };
 
-template <class T, int kHead, bool kDropout>
-__device__ __forceinline__ void consume(const Arguments& args, Shared<kHead, kDropout>& shared,
-                                        int warp) {
+template <class V>
+__device__ __forceinline__ void consume(const Arguments& args, Shared<V>& shared, int warp) {
+  using T = V::T;
+  constexpr int kKeys = Shared<V>::kKeys;
+  constexpr bool kLazy = V::kValue >= 128;  // where rescaling costs more than the branch round it
   const Problem& p = args.problem;
   const auto queries = shared.queries();
   const auto keys = shared.keys();
   const auto values = shared.values();
-  constexpr bool kLazy = kHead == 128;  // where rescaling costs more than the branch round it
   const Turns turns(warp / 4);
   Outbox outbox(shared.outboxes[warp]);
 
-  unsigned step = 0, item = 0;
+  unsigned use = 0, item = 0;
   Work work;
-  Visibility visibility;
-  Range range;
-  float dropout_scale;
+  Step step;
+  float scale;
   Softmax softmax;
-  Tile<kKeys> scores;
-  typename MaskByQuery<kBlockRows, kKeys>::LaneBits bits;
   Operand<kKeys> weights;  // of the previous step
-  Tile<kHead> out{};
+  Tile<V::kValue> out{};
 
   const auto begin_work = [&](int index) {
     work = args.schedule[index];
-    visibility = Visibility::by_query(p, work.batch);
-    range = visibility.tiles<kBlockRows, kKeys>(work.start);
-    dropout_scale = kDropout ? dropout_rule(p, work.batch).scale : 1.0f;
+    scale = V::kMayDrop ? dropout_scale(p, work.batch) : 1.0f;
     softmax = {};
     queries.wait_full(item);
   };
-  const auto start_scores = [&] {
-    auto& key = keys.wait_full(step);
-    turns.take();
-    start_product<T, kHead>(scores, rows_of(queries[item], warp / 4 * 64), rows_of(key));
-  };
-  const auto start_out = [&] {
-    start_sum<T>(out, weights, columns_of(values.wait_full(step - 1)));
-  };
-  const auto exponentiate = [&](int key) {
-    if constexpr (kDropout) bits = shared.masks[step % shared.kStages].load(16 * warp);
-    keys.release(step);
-    if (key + kKeys >= range.end) queries.release(item++);
-    visibility.apply(scores, work.start + 16 * warp, key);
-    return softmax.step<kLazy ? Shift::kLazy : Shift::kFused>(scores, p.scale);
-  };
+  const auto start_out = [&] { start_sum<T>(out, weights, columns_of(values.wait_full(use - 1))); };
   const auto await_out = [&] {
-    pin(scores);
-    // ptxas hoists the wait above the exponentials, to mix them with what follows. That pays unless
-    // the tensor cores are the limit. There a barrier that is long since open holds it in place.
-    if (kHead == 128 && !kDropout) values.wait_full(step - 1);
     wait_for<0>(out);
-    values.release(step - 1);
+    values.release(use - 1);
   };
-  const auto make_weights = [&] {
+
+  // Makes one tile's weights, and meanwhile adds the previous tile's values, if there is one.
+  const auto do_step = [&](auto has_previous) {
+    const int row = work.start + 16 * warp;
+    auto& key = keys.wait_full(use);
+    step = read_step(shared.steps[use % shared.kStages]);
+    MaybeChanges<V::kChanges, T, kKeys> changes(p, work.batch, work.head, row, step.start());
+    Tile<kKeys> scores;
+    turns.take();
+    start_product<T, V::kHead>(scores, rows_of(queries[item], warp / 4 * 64), rows_of(key));
+    if constexpr (has_previous) start_out();
+    turns.pass();
+    Seen seen{};
+    if (step.partial()) {
+      seen = Visibility<false>(p, work.batch).tile<kKeys>(work.head, row, step.start());
+    }
+
+    wait_for<has_previous ? 1 : 0>(scores);
+    typename MaskByQuery<kQueries, kKeys>::LaneBits bits{};
+    if (V::drops(p)) bits = shared.masks[use % shared.kStages].load(16 * warp);
+    keys.release(use);
+    if (step.last()) queries.release(item++);
+    changes.apply(p, scores);
+    if (step.partial()) seen.hide_rest(scores);
+    const float2 shrink = softmax.step<kLazy>(scores, p.logit_scale);
+
+    if constexpr (has_previous) {
+      pin(scores);
+      // ptxas hoists the wait above the exponentials, to mix them with what follows. That pays
+      // unless the tensor cores are the limit. There a barrier long since open holds it in place.
+      if (V::kHead > 128 || (V::kHead == 128 && !V::kMayDrop)) values.wait_full(use - 1);
+      await_out();
+    }
     weights = to_operand<T>(scores);
-    if constexpr (kDropout) bits.drop(weights);
-    ++step;
+    if (V::drops(p)) bits.drop(weights);
+    ++use;
+    return shrink;
+  };
+  const auto do_remaining_keys = [&] {
+    while (!step.last()) {
+      const float2 shrink = do_step(std::true_type{});
+      if (!kLazy || __any_sync(~0u, shrink.x != 1.0f || shrink.y != 1.0f)) out.scale_rows(shrink);
+    }
+    return softmax.finish(p, work.batch, work.head, work.start + 16 * warp, scale);
   };
   const auto store_out = [&](const Work& done, float2 factors) {
     out.scale_rows(factors);
@@ -149,35 +176,14 @@ __device__ __forceinline__ void consume(const Arguments& args, Shared<kHead, kDr
 
   int index = args.schedule.first();
   begin_work(index);
-  start_scores();
-  turns.pass();
-  wait_for<0>(scores);
-  exponentiate(range.begin);
-  make_weights();
-  const auto do_remaining_keys = [&] {
-    for (int key = range.begin + kKeys; key < range.end; key += kKeys) {
-      start_scores(), start_out();
-      turns.pass();
-      wait_for<1>(scores);
-      const float2 shrink = exponentiate(key);
-      await_out();
-      make_weights();
-      if (!kLazy || __any_sync(~0u, shrink.x != 1.0f || shrink.y != 1.0f)) out.scale_rows(shrink);
-    }
-    return softmax.finish(p, work, work.start + 16 * warp, p.scale, dropout_scale);
-  };
+  do_step(std::false_type{});
   float2 factors;
   while (factors = do_remaining_keys(),
          (index = args.schedule.after(index)) < args.schedule.total) {
     // The pipeline runs on into the next queries, which matters for short sequences.
     const Work done = work;
     begin_work(index);
-    start_scores(), start_out();
-    turns.pass();
-    wait_for<1>(scores);
-    exponentiate(range.begin);
-    await_out();
-    make_weights();
+    do_step(std::true_type{});
     store_out(done, factors);
   }
   start_out(), await_out();
@@ -185,42 +191,43 @@ __device__ __forceinline__ void consume(const Arguments& args, Shared<kHead, kDr
   outbox.flush();
 }
 
-template <class T, int kHead, bool kDropout>
+template <class V>
 __global__ void __launch_bounds__(kThreads, 1)
     forward_kernel(const __grid_constant__ Arguments args) {
-  auto& shared = shared_memory<Shared<kHead, kDropout>>();
+  auto& shared = shared_memory<Shared<V>>();
+  const bool drops = V::drops(args.problem);
   if (threadIdx.x == 0) {
     shared.query_barriers.init(1);
-    shared.key_barriers.init(1, kDropout ? kProducerWarps : 0);
+    shared.key_barriers.init(1, drops ? kProducerWarps : 0);
     shared.value_barriers.init(1);
     cutlass::arch::fence_view_async_shared();
   }
   __syncthreads();
   const int warp = warp_number();
   if (warp < kProducerWarps) {
-    cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-    if (kDropout || warp == 0) produce<kHead, kDropout>(args, shared, warp);
+    become_producer<Shared<V>::kConsumerRegisters>();
+    if (drops || warp == 0) produce(args, shared, warp);
   } else {
-    cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
-    consume<T, kHead, kDropout>(args, shared, warp - kProducerWarps);
+    become_consumer<Shared<V>::kConsumerRegisters>();
+    consume(args, shared, warp - kProducerWarps);
   }
 }
 
 }  // namespace
 
 void forward(const Problem& p, const Device& device) {
-  const Arguments args{
-      tensor_map(p, p.query, p.queries, p.heads, kBlockRows),
-      tensor_map(p, p.key, p.keys, p.kv_heads, kKeys),
-      tensor_map(p, p.value, p.keys, p.kv_heads, kKeys),
-      tensor_map(p, p.out, p.queries, p.heads, 16),
-      p,
-      Schedule::make(p, p.heads, p.queries, kBlockRows, device.multiprocessors, 0)};
-  const int blocks = std::min(args.schedule.runs(), device.multiprocessors);
-  with_variant(p, [&]<class T, int kHead, bool kDropout>(Variant<T, kHead, kDropout>) {
-    launch<Shared<kHead, kDropout>>(forward_kernel<T, kHead, kDropout>, device, blocks, kThreads,
-                                    args);
-  });
+  const auto run = [&]<class V>(V) {
+    const Arguments args{
+        load_map(p.query, kQueries),
+        load_map(p.key, Shared<V>::kKeys),
+        load_map(p.value, Shared<V>::kKeys),
+        store_map(p.out, p.batch),
+        p,
+        Schedule::make(p, p.query.heads, p.query.length, kQueries, device.multiprocessors, 0)};
+    const int blocks = std::min(args.schedule.runs(), device.multiprocessors);
+    launch<Shared<V>>(forward_kernel<V>, device, blocks, kThreads, args);
+  };
+  p.padded_size <= 128 ? with_narrow_variant(p, run) : with_wide_variant(p, run);
 }
 
 }  // namespace jaxops::attention::sm90

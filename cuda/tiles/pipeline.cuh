@@ -10,55 +10,65 @@
 // clang-format on
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "attention/problem.cuh"
-#include "attention/tiles.cuh"
+#include "tiles/tiles.cuh"
 
-namespace jaxops::attention::sm90 {
+namespace jaxops::tiles {
 
-// Warpgroup 0 is the producer: it starts the loads and draws the dropout mask. The two others are
-// consumers, each with 64 rows of the block's tile.
+// Warpgroup 0 is the producer, which starts the loads. The two others are consumers, which
+// multiply.
 constexpr int kWarpgroup = 128;
 constexpr int kThreads = 3 * kWarpgroup;
 constexpr int kProducerWarps = 4, kConsumerWarps = 8;
-constexpr int kBlockRows = 16 * kConsumerWarps;
 
-template <class T, int kHead, bool kDropout>
-struct Variant {};
-
-// Calls `body` with the Variant that the problem needs.
-template <class Body>
-void with_variant(const Problem& p, Body&& body) {
-  with_element_type(p, [&]<class T>(T) {
-    with_flag(p.rates, [&]<class Dropout>(Dropout) {
-      p.padded_head_size == 64 ? body(Variant<T, 64, Dropout::value>{})
-                               : body(Variant<T, 128, Dropout::value>{});
-    });
-  });
+// A block starts with 168 registers a thread. The producer gives up those that the consumers take.
+template <int kConsumerRegisters>
+__device__ __forceinline__ void become_producer() {
+  cutlass::arch::warpgroup_reg_dealloc<3 * 168 - 2 * kConsumerRegisters>();
+}
+template <int kConsumerRegisters>
+__device__ __forceinline__ void become_consumer() {
+  cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
 }
 
 // Through a shuffle, so that the compiler knows it to be uniform.
 __device__ __forceinline__ int warp_number() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
-// Describes a (batch, length, heads, head_size) array to TMA, in boxes of `rows` x 64. What lies
-// outside the array reads as zero and is not written, which pads lengths and head sizes for free.
-inline CUtensorMap tensor_map(const Problem& p, const void* data, int length, int heads, int rows) {
+// Describes an array of 16-bit elements to TMA, in boxes of `rows` x 64. The dimensions are the
+// columns, the heads, the rows and any others. What lies outside reads as zero and is not written.
+template <int kRank>
+CUtensorMap tensor_map(void* data, const cuuint64_t (&sizes)[kRank],
+                       const cuuint64_t (&strides)[kRank - 1], cuuint32_t rows) {
   static const auto encode = [] {
     void* function = nullptr;  // from the driver, to which the module is not linked
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
                                            cudaEnableDefault));
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
   }();
-  const cuuint64_t sizes[4] = {cuuint64_t(p.head_size), cuuint64_t(heads), cuuint64_t(length),
-                               cuuint64_t(p.batch)};
-  const cuuint64_t strides[3] = {2 * sizes[0], 2 * sizes[0] * heads, 2 * sizes[0] * heads * length};
-  const cuuint32_t box[4] = {64, 1, cuuint32_t(rows), 1}, steps[4] = {1, 1, 1, 1};
+  const cuuint32_t box[5] = {64, 1, rows, 1, 1}, steps[5] = {1, 1, 1, 1, 1};
   CUtensorMap map;
   const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(data), sizes, strides, box,
-             steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, data, sizes, strides, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require(status == CUDA_SUCCESS, "TMA cannot address an array of this size or alignment");
   return map;
+}
+
+// For `Outbox::store`.
+inline CUtensorMap store_map(const Array& array, cuuint64_t batch) {
+  const cuuint64_t size = array.size, heads = array.heads, length = array.length;
+  return tensor_map<4>(array.data, {size, heads, length, batch},
+                       {2 * size, 2 * size * heads, 2 * size * heads * length}, 16);
+}
+
+// For `load_tile`, which reads any number of rows and fills the rest of its tile with zeros. A box
+// starts that many rows before the end of a dimension of kFar rows. The next dimension moves it to
+// the rows wanted, and the last takes the kFar rows off again, as addresses wrap round at 2^64.
+constexpr int kFar = 1 << 30;
+inline CUtensorMap load_map(const Array& array, int rows) {
+  const cuuint64_t size = array.size, heads = array.heads, row = 2 * size * heads;
+  return tensor_map<5>(array.data, {size, heads, kFar, INT32_MAX, kFar + 1},
+                       {2 * size, row, row, (cuuint64_t{1} << 34) - row}, rows);
 }
 
 // kStages slots that pass from writers to the consumer warps and back. Both sides number their
@@ -71,12 +81,12 @@ class Ring {
     cutlass::arch::ClusterTransactionBarrier full[kStages];
     cutlass::arch::ClusterBarrier empty[kStages];
 
-    // For each use, so many threads call `expect` and so many warps `publish`.
-    __device__ void init(int loaders, int writing_warps = 0) {
+    // For each use, so many threads call `expect` and so many warps `publish` and `release`.
+    __device__ void init(int loaders, int writing_warps = 0, int reading_warps = kConsumerWarps) {
       constexpr int kLanes = kEveryLane ? 32 : 1;
       for (int i = 0; i < kStages; ++i) {
         full[i].init(loaders + writing_warps * kLanes);
-        empty[i].init(kConsumerWarps * kLanes);
+        empty[i].init(reading_warps * kLanes);
       }
     }
   };
@@ -119,21 +129,32 @@ struct Coordinates {
   int batch, row, head;
 };
 
+// Rows of one head, numbered through all batch entries.
+struct Rows {
+  int first, count, head;
+
+  // Those from `at` on that lie within the first `present` of their batch entry.
+  __device__ static Rows of(const Array& array, Coordinates at, int present) {
+    return {at.batch * array.length + min(at.row, present), max(present - at.row, 0), at.head};
+  }
+};
+
 template <int kRows, int kColumns>
 __device__ __forceinline__ void load_tile(SharedTile<kRows, kColumns>& tile, const CUtensorMap& map,
-                                          uint64_t* barrier, Coordinates at) {
+                                          uint64_t* barrier, Rows rows) {
 #pragma unroll
   for (int panel = 0; panel < tile.kPanels; ++panel) {
-    cute::SM90_TMA_LOAD_4D::copy(&map, barrier, uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-                                 tile.chunks[panel], 64 * panel, at.head, at.row, at.batch);
+    cute::SM90_TMA_LOAD_5D::copy(&map, barrier, uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+                                 tile.chunks[panel], 64 * panel, rows.head, kFar - rows.count,
+                                 rows.first + rows.count, int{kFar});
   }
 }
 
 // For a ring of plain tiles: the first warp waits for the slot, and one of its threads fills it.
 __device__ __forceinline__ void load_into(const auto& ring, unsigned use, const CUtensorMap& map,
-                                          Coordinates at) {
+                                          Rows rows) {
   auto& tile = ring.wait_empty(use);
-  if (cute::elect_one_sync()) load_tile(tile, map, ring.expect(use, sizeof tile), at);
+  if (cute::elect_one_sync()) load_tile(tile, map, ring.expect(use, sizeof tile), rows);
 }
 
 // Writes 64 columns of a warp's operand, from `column` on, to the rows of a tile from `row` on.
@@ -146,6 +167,19 @@ __device__ __forceinline__ void store_panel(SharedTile<kRows, kColumns>& tile, i
     uint4& chunk = tile.chunk(row + lane() % 16, 8 * panel + 2 * k + lane() / 16);
     cute::SM90_U32x4_STSM_N::copy(pairs[0], pairs[1], pairs[2], pairs[3],
                                   reinterpret_cast<cute::uint128_t&>(chunk));
+  }
+}
+
+// Adds a tile to global memory, as blocks of 16 x 8 in which each lane's elements are adjacent.
+template <int kColumns>
+__device__ __forceinline__ void add_directly(const Tile<kColumns>& tile, float* destination) {
+#pragma unroll
+  for (int i = 0; i < kColumns / 2; i += 4) {
+    const float* x = tile.values + i;
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "l"(destination + 4 * lane() + 32 * i), "f"(x[0]), "f"(x[1]), "f"(x[2]),
+                   "f"(x[3]));
   }
 }
 
@@ -169,16 +203,18 @@ class Outbox {
     }
   }
 
-  // Adds a tile to global memory in the order of the accumulators.
-  __device__ __forceinline__ void add(const Tile<64>& tile, float* destination) {
+  // Adds a tile to global memory, in the order of `add_directly`.
+  template <int kColumns>
+  __device__ __forceinline__ void add(const Tile<kColumns>& tile, float* destination) {
     constexpr int kCount = sizeof(Buffer) / sizeof(float) / 32;
 #pragma unroll
-    for (int first = 0; first < 32; first += kCount) {
+    for (int first = 0; first < kColumns / 2; first += kCount) {
       send(
           [&](Buffer& buffer) {
 #pragma unroll
-            for (int i = 0; i < kCount; ++i) {
-              reinterpret_cast<float*>(&buffer)[32 * i + lane()] = tile.values[first + i];
+            for (int i = 0; i < kCount; i += 4) {
+              const float* x = tile.values + first + i;
+              reinterpret_cast<float4*>(&buffer)[8 * i + lane()] = {x[0], x[1], x[2], x[3]};
             }
           },
           [&](Buffer& buffer) {
@@ -212,4 +248,4 @@ class Outbox {
   unsigned sent_ = 0;
 };
 
-}  // namespace jaxops::attention::sm90
+}  // namespace jaxops::tiles

@@ -5,9 +5,9 @@
 #include <cute/arch/util.hpp>
 #include <utility>
 
-#include "attention/tiles.cuh"
+#include "tiles/tiles.cuh"
 
-namespace jaxops::attention::sm90 {
+namespace jaxops::tiles {
 
 namespace gmma = cute::SM90::GMMA;
 
@@ -34,35 +34,30 @@ __device__ __forceinline__ View<gmma::Major::K, kRows> rows_of(SharedTile<kRows,
   return {cute::cast_smem_ptr_to_uint(&tile) / 16 + row * 8};
 }
 
-// The columns from 64 * `panel` on, each to be summed along its rows.
+// The columns from `column` on, each to be summed along its rows.
 template <int kRows, int kColumns>
 __device__ __forceinline__ View<gmma::Major::MN, kRows> columns_of(
-    SharedTile<kRows, kColumns>& tile, int panel = 0) {
-  return {cute::cast_smem_ptr_to_uint(&tile) / 16 + panel * kRows * 8};
+    SharedTile<kRows, kColumns>& tile, unsigned column = 0) {
+  return {cute::cast_smem_ptr_to_uint(&tile) / 16 + column / 64 * kRows * 8 + column % 64 / 8};
 }
 
 namespace detail {
 
-template <class T, int kColumns, class Bf16x64, class Bf16x128, class F16x64, class F16x128>
-using Choose = std::conditional_t<std::is_same_v<T, bf16>,
-                                  std::conditional_t<kColumns == 64, Bf16x64, Bf16x128>,
-                                  std::conditional_t<kColumns == 64, F16x64, F16x128>>;
+template <class T>
+using Element = std::conditional_t<std::is_same_v<T, bf16>, cute::bfloat16_t, cute::half_t>;
+template <int kColumns>
+using Shape = cute::Shape<cute::_64, cute::Int<kColumns>, cute::_16>;
 
 template <class T, int kColumns, gmma::Major kA, gmma::Major kB>
 using FromShared =
-    Choose<T, kColumns, gmma::MMA_64x64x16_F32BF16BF16_SS<kA, kB>,
-           gmma::MMA_64x128x16_F32BF16BF16_SS<kA, kB>, gmma::MMA_64x64x16_F32F16F16_SS<kA, kB>,
-           gmma::MMA_64x128x16_F32F16F16_SS<kA, kB>>;
+    decltype(gmma::ss_op_selector<Element<T>, Element<T>, float, Shape<kColumns>, kA, kB>());
 
 template <class T, int kColumns, gmma::Major kA, gmma::Major kB>
 using FromRegisters =
-    Choose<T, kColumns, gmma::MMA_64x64x16_F32BF16BF16_RS<kA, kB>,
-           gmma::MMA_64x128x16_F32BF16BF16_RS<kA, kB>, gmma::MMA_64x64x16_F32F16F16_RS<kA, kB>,
-           gmma::MMA_64x128x16_F32F16F16_RS<kA, kB>>;
+    decltype(gmma::rs_op_selector<Element<T>, Element<T>, float, Shape<kColumns>, kA, kB>());
 
 template <class Instruction, int kColumns, class... Operands>
 __device__ __forceinline__ void issue(Tile<kColumns>& sum, bool add, Operands... operands) {
-  static_assert(kColumns == 64 || kColumns == 128);
   [&]<int... i>(std::integer_sequence<int, i...>) {
     Instruction::fma(operands..., sum.values[i]...,
                      add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
@@ -116,4 +111,4 @@ __device__ __forceinline__ void wait_for(Tiles&... done) {
   (pin(done), ...);
 }
 
-}  // namespace jaxops::attention::sm90
+}  // namespace jaxops::tiles
