@@ -10,25 +10,10 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple
+
+from benchmarks.peers.problem import Problem
 
 RUNS = 7
-
-
-class Problem(NamedTuple):
-    """Self-attention in bfloat16."""
-
-    batch: int
-    length: int
-    heads: int
-    size: int
-    causal: bool
-    rate: float
-    backward: bool
-
-    @property
-    def shape(self) -> tuple[int, int, int, int]:
-        return self.batch, self.length, self.heads, self.size
 
 
 def read_problems() -> list[Problem]:
@@ -49,8 +34,9 @@ def milliseconds(peer: str, problem: Problem, problems: tuple[Problem, ...]) -> 
 @functools.cache
 def _time_all(problems: tuple[Problem, ...]) -> dict[str, tuple[dict[Problem, float], str]]:
     jobs = {"cudnn_dropout": [problem for problem in problems if problem.rate]}
-    if importlib.util.find_spec("torch"):
-        jobs["flash_attention"] = list(problems)
+    plain = [problem for problem in problems if problem == Problem(*problem[:7])]
+    if plain and importlib.util.find_spec("torch"):
+        jobs["flash_attention"] = plain
     environment = os.environ | {
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         # cuDNN's dropout aborts the process inside a CUDA graph.

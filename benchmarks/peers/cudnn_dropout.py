@@ -1,36 +1,34 @@
 """Times cuDNN's attention with dropout, which JAX has only as a private function."""
 
-import functools
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
 
 from benchmarks import measure
-from benchmarks.case import both, normal
 from benchmarks.peers import Problem, read_problems
 
 
-def lower(problem: Problem) -> jax.stages.Lowered:
-    attend = functools.partial(
-        dot_product_attention,
+def attend(problem: Problem, *arrays: Any) -> jax.Array:
+    return dot_product_attention(
+        *problem.for_cudnn(*arrays),
         scale=problem.size**-0.5,
         mask_type=MaskType.CAUSAL if problem.causal else MaskType.NO_MASK,
         dropout_rate=problem.rate,
     )
-    types = [jax.ShapeDtypeStruct(problem.shape, jnp.bfloat16)] * (3 + problem.backward)
-    return jax.jit(both(attend, (0, 1, 2)) if problem.backward else attend).lower(*types)
+
+
+def lower(problem: Problem) -> list[jax.stages.Lowered]:
+    timed = jax.jit(problem.timed(attend)).lower(*jax.eval_shape(problem.inputs))
+    return [jax.jit(problem.inputs).lower(), timed]
 
 
 def main() -> None:
-    problems = read_problems()
     with ThreadPoolExecutor() as pool:
-        programs = [pool.submit(lower(problem).compile) for problem in problems]
-    random = jax.jit(normal, static_argnums=(1, 2))
-    for problem, program in zip(problems, programs, strict=True):
-        args = [random(seed, problem.shape, jnp.bfloat16) for seed in range(3 + problem.backward)]
-        print(measure.milliseconds(program.result(), args), flush=True)
+        programs = [[pool.submit(x.compile) for x in lower(problem)] for problem in read_problems()]
+    for inputs, program in programs:
+        print(measure.milliseconds(program.result(), inputs.result()()), flush=True)
 
 
 if __name__ == "__main__":
