@@ -253,3 +253,11 @@ def test_auto_axes_get_a_callback_only_where_the_sequence_may_be_split(cpus):
     assert "CustomSPMDPartitioning" not in lowered_text(attend, "cpu", x)
     assert "CustomSPMDPartitioning" in lowered_text(constrained, "cpu", x)
     assert "CustomSPMDPartitioning" not in jax.export.export(jax.jit(constrained))(x).mlir_module()
+
+
+def test_the_cuda_kernels_lower_in_a_ring(cpus):
+    arrays, options = problem((1, 64, 64, 2, 1, 64), jnp.bfloat16, is_causal=True)
+    sharded = put(make_mesh(cpus, EXPLICIT, seq=8), arrays, SEQUENCE)
+    text = lowered_text(functools.partial(passes, **options, backend="cuda"), "cuda", *sharded)
+    assert "@jaxops_attention_backward" in text and "collective_permute" in text
+    assert "all_gather" not in text
