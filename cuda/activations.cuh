@@ -1,27 +1,16 @@
 // The activations. Each has its value at x, and `pull`, which turns dy into dx.
 //
 // At memory speed an element may cost some 15 instructions, which rules out tanhf, erff and true
-// division. The special-function unit's exp2 and reciprocal are good to 2 ulps.
+// division.
 #pragma once
 
 #include <algorithm>
 
+#include "common/fast_math.cuh"
 #include "common/pack.cuh"
 
 namespace jaxops {
 namespace activations {
-
-constexpr float kLog2E = 1.44269504f;
-
-__device__ __forceinline__ float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-__device__ __forceinline__ float fast_reciprocal(float x) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
 
 struct Identity {
   static constexpr auto kName = "identity";

@@ -2,6 +2,7 @@
 // With kSoftmax the scores are logits, and without it they are probabilities.
 #include <cfloat>
 
+#include "common/fast_math.cuh"
 #include "common/rowwise.cuh"
 
 namespace jaxops {
@@ -20,11 +21,7 @@ struct Statistics {
 constexpr int kStatistics = sizeof(Statistics) / sizeof(float);
 
 // Two instructions. For x <= 0 the error is under 2^-22 of the row's largest term, which is 1.
-__device__ __forceinline__ float exp_nonpositive(float x) {
-  float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * float(M_LOG2E)));
-  return y;
-}
+__device__ __forceinline__ float exp_nonpositive(float x) { return fast_exp2(x * kLog2E); }
 
 // A label is a class number for each row (int32_t), or a weight for each score.
 template <class Label>

@@ -1,4 +1,4 @@
-// The kernels of jaxops.math. Dtypes are chosen at run time, so an op is one kernel and one line.
+// The kernels of jaxops.math. Dtypes and ops are chosen at run time, so an op is one line.
 #include "common/elementwise.cuh"
 
 namespace jaxops {
@@ -63,19 +63,22 @@ struct Output {
   }
 };
 
-template <class Function, int kArity>
+template <class Ops>
 struct Evaluate {
+  static constexpr int kArity = Ops::kArity;
+
   Input inputs[kArity];
   Output output;
+  int chosen;
 
   struct Loaded {
     Pack<uint32_t> bits[kArity];
   };
 
-  static void launch(Call& call) {
+  static void launch(Call& call, int chosen) {
     const char* const names[] = {"x", "y", "z"};
     const Buffer out = call.output("out");
-    Evaluate op{{}, Output::read(out)};
+    Evaluate op{{}, Output::read(out), chosen};
     for (int n = 0; n < kArity; ++n) op.inputs[n] = Input::read(call.input(names[n]), out.size);
     map<kArity == 1 ? 2 : 1>(call, out, op);
   }
@@ -91,62 +94,98 @@ struct Evaluate {
     Pack<float> x[3] = {};
 #pragma unroll
     for (int n = 0; n < kArity; ++n) x[n] = inputs[n].decode(loaded.bits[n]);
-    output.store(site, make_pack([&](int i) { return Function::at(x[0][i], x[1][i], x[2][i]); }));
+    const auto each = [&](auto function) {
+      return make_pack([&](int i) { return function(x[0][i], x[1][i], x[2][i]); });
+    };
+    output.store(site, Ops::choose(chosen, each));
   }
 };
-
-// Defines the handler math_NAME, which evaluates an expression in x, y and z.
-#define OP(name, arity, ...)                                                        \
-  struct name##_function {                                                          \
-    __device__ static float at(float x, float y, float z) { return (__VA_ARGS__); } \
-  };                                                                                \
-  void math_##name(Call& call) { Evaluate<name##_function, arity>::launch(call); }  \
-  JAXOPS_REGISTER(math_##name)
 
 // fmaxf and fminf would swallow a NaN.
 __device__ float larger(float x, float y) { return x != x || x > y ? x : y; }
 __device__ float smaller(float x, float y) { return x != x || x < y ? x : y; }
 
-OP(abs, 1, fabsf(x));
-OP(sign, 1, x > 0 ? 1 : x < 0 ? -1 : x);
-OP(square, 1, (x * x));
-OP(sqrt, 1, sqrtf(x));
-OP(exp, 1, expf(x));
-OP(log, 1, logf(x));
-OP(erf, 1, erff(x));
-OP(ceil, 1, ceilf(x));
-OP(floor, 1, floorf(x));
-OP(round, 1, roundf(x));
-OP(round_even, 1, rintf(x));
-OP(sigmoid, 1, (x < 0 ? expf(-fabsf(x)) : 1) / (1 + expf(-fabsf(x))));
-OP(softplus, 1, larger(x, 0) + log1pf(expf(-fabsf(x))));
-OP(softsign, 1, isinf(x) ? copysignf(1, x) : x / (1 + fabsf(x)));
-OP(relu, 1, larger(x, 0));
-OP(sin, 1, sinf(x));
-OP(cos, 1, cosf(x));
-OP(tan, 1, tanf(x));
-OP(asin, 1, asinf(x));
-OP(acos, 1, acosf(x));
-OP(atan, 1, atanf(x));
-OP(sinh, 1, sinhf(x));
-OP(cosh, 1, coshf(x));
-OP(tanh, 1, tanhf(x));
-OP(asinh, 1, asinhf(x));
-OP(acosh, 1, acoshf(x));
-OP(atanh, 1, atanhf(x));
-OP(cast, 1, x);
-OP(add, 2, x + y);
-OP(subtract, 2, x - y);
-OP(multiply, 2, (x * y));
-OP(divide, 2, x / y);
-OP(power, 2, powf(x, y));
-OP(greater, 2, x > y);
-OP(greater_equal, 2, x >= y);
-OP(less, 2, x < y);
-OP(less_equal, 2, x <= y);
-OP(equal, 2, x == y);
-OP(relu_backward, 2, y > 0 ? x : 0);
-OP(clamp, 3, smaller(larger(x, y), z));
+// Each op is an expression in x, y and z. Those of a list share a kernel, and so its registers:
+// the short ones, which run at memory speed, are kept apart from the long ones.
+// clang-format off
+#define SHORT_UNARY(OP) \
+  OP(abs, fabsf(x)) \
+  OP(sign, x > 0 ? 1 : x < 0 ? -1 : x) \
+  OP(square, (x * x)) \
+  OP(sqrt, sqrtf(x)) \
+  OP(exp, expf(x)) \
+  OP(log, logf(x)) \
+  OP(ceil, ceilf(x)) \
+  OP(floor, floorf(x)) \
+  OP(round, roundf(x)) \
+  OP(round_even, rintf(x)) \
+  OP(relu, larger(x, 0)) \
+  OP(cast, x)
+
+#define LONG_UNARY(OP) \
+  OP(erf, erff(x)) \
+  OP(sigmoid, (x < 0 ? expf(-fabsf(x)) : 1) / (1 + expf(-fabsf(x)))) \
+  OP(softplus, larger(x, 0) + log1pf(expf(-fabsf(x)))) \
+  OP(softsign, isinf(x) ? copysignf(1, x) : x / (1 + fabsf(x))) \
+  OP(sin, sinf(x)) \
+  OP(cos, cosf(x)) \
+  OP(tan, tanf(x)) \
+  OP(asin, asinf(x)) \
+  OP(acos, acosf(x)) \
+  OP(atan, atanf(x)) \
+  OP(sinh, sinhf(x)) \
+  OP(cosh, coshf(x)) \
+  OP(tanh, tanhf(x)) \
+  OP(asinh, asinhf(x)) \
+  OP(acosh, acoshf(x)) \
+  OP(atanh, atanhf(x))
+
+#define SHORT_BINARY(OP) \
+  OP(add, x + y) \
+  OP(subtract, x - y) \
+  OP(multiply, (x * y)) \
+  OP(greater, x > y) \
+  OP(greater_equal, x >= y) \
+  OP(less, x < y) \
+  OP(less_equal, x <= y) \
+  OP(equal, x == y) \
+  OP(relu_backward, y > 0 ? x : 0)
+
+#define LONG_BINARY(OP) \
+  OP(divide, x / y) \
+  OP(power, powf(x, y))
+
+#define TERNARY(OP) \
+  OP(clamp, smaller(larger(x, y), z))
+// clang-format on
+
+#define ENUMERATOR(name, ...) name##_op,
+#define CASE(name, ...) \
+  case name##_op:       \
+    return each([](float x, float y, float z) -> float { return (__VA_ARGS__); });
+#define HANDLER(name, ...)                                                 \
+  void math_##name(Call& call) { Evaluate<Ops>::launch(call, name##_op); } \
+  JAXOPS_REGISTER(math_##name);
+
+// Defines one kernel, and the handler math_NAME for each op in the list.
+#define KERNEL(family, arity, LIST)                           \
+  namespace family {                                          \
+  enum { LIST(ENUMERATOR) };                                  \
+  struct Ops {                                                \
+    static constexpr int kArity = arity;                      \
+    __device__ static Pack<float> choose(int op, auto each) { \
+      switch (op) { LIST(CASE) }                              \
+      __builtin_unreachable();                                \
+    }                                                         \
+  };                                                          \
+  LIST(HANDLER)                                               \
+  }
+
+KERNEL(short_unary, 1, SHORT_UNARY)
+KERNEL(long_unary, 1, LONG_UNARY)
+KERNEL(short_binary, 2, SHORT_BINARY)
+KERNEL(long_binary, 2, LONG_BINARY)
+KERNEL(ternary, 3, TERNARY)
 
 }  // namespace
 }  // namespace jaxops
