@@ -2,11 +2,13 @@
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
 from jaxops._core import checks
@@ -14,13 +16,15 @@ from jaxops._core.backend import Backend
 from jaxops._core.kernel import Kernel
 from jaxops._core.op import Op
 from jaxops._core.plan import Options, Result, Split
-from jaxops._ops.cross_entropy import cuda, pallas, xla
+from jaxops._ops.cross_entropy import arguments, cuda, pallas, xla
 from jaxops._ops.cross_entropy.xla import Statistics, times
 
 
 def softmax_cross_entropy(
     logits: ArrayLike,
     labels: ArrayLike,
+    axis: int | tuple[int, ...] = -1,
+    where: ArrayLike | None = None,
     *,
     ignore_index: int | None = -100,
     label_smoothing: ArrayLike = 0.0,
@@ -31,9 +35,12 @@ def softmax_cross_entropy(
     """The cross-entropy of each row of logits, in float32 (float64 for float64 logits).
 
     Args:
-      logits: a float array with the classes in its last dimension. It may hold -inf.
+      logits: a float array with the classes along `axis`. It may hold -inf.
       labels: an integer class for each row, or weights of the shape of `logits`, which are divided
-        by their row's sum. A class out of range gives NaN, and no gradient.
+        by their row's sum. A class out of range gives NaN, and no gradient. They may broadcast.
+      axis: the dimension of the classes, or several, which count as one in row-major order.
+      where: as in Optax, a bool for each row or for each logit. What it leaves out takes no part in
+        the softmax, and a row with nothing left has a loss of 0.
       ignore_index: the class of rows that get a loss of 0 and no gradient. So do rows whose
         weights sum to 0.
       label_smoothing: the share of the labels, in [0, 1], that is spread over all classes.
@@ -42,13 +49,17 @@ def softmax_cross_entropy(
         needs them afterwards, as in a training step; elsewhere it costs a copy.
       backend: "cuda", "pallas" or "xla". None takes the fastest that can run.
     """
-    logits, labels = _checked("logits", logits, labels)
+    logits, labels, where = arguments.classes_last(
+        checks.floating("logits", logits), labels, axis, where
+    )
+    logits, labels = arguments.checked("logits", logits, labels)
     return _loss(
         checks.options(backend),
         logits,
         labels,
         _coefficient("label_smoothing", label_smoothing, 1, logits.dtype),
         _coefficient("z_loss", z_loss, math.inf, logits.dtype),
+        where,
         ignore_index=_index(ignore_index),
         softmax=True,
         overwrite=bool(overwrite_logits),
@@ -66,37 +77,11 @@ def cross_entropy(
 
     A probability below float32's smallest normal number counts as that, and gets no gradient.
     """
-    probs, labels = _checked("probs", probs, labels)
+    probs, labels = arguments.checked("probs", probs, labels)
     options = checks.options(backend)
     return _loss(
         options, probs, labels, ignore_index=_index(ignore_index), softmax=False, overwrite=False
     )
-
-
-def _checked(name: str, scores: ArrayLike, labels: ArrayLike) -> tuple[jax.Array, jax.Array]:
-    scores, labels = checks.floating(name, scores), jnp.asarray(labels)
-    if scores.ndim == 0 or not 0 < scores.shape[-1] < 2**31:
-        raise ValueError(
-            f"{name} must have from 1 to 2**31 - 1 classes, got shape {scores.shape}. "
-            "Put the classes in the last dimension."
-        )
-    is_integer = jnp.issubdtype(labels.dtype, jnp.integer)
-    if labels.shape == scores.shape:
-        if labels.dtype == bool:
-            return scores, labels.astype(scores.dtype)
-        dtype = checks.compute_dtype(scores.dtype)
-        return scores, labels.astype(dtype) if is_integer else checks.floating("labels", labels)
-    if labels.shape != scores.shape[:-1]:
-        raise ValueError(
-            f"labels must have shape {scores.shape[:-1]} for classes or {scores.shape} for "
-            f"weights, got {labels.shape}. Reshape or broadcast them."
-        )
-    if not is_integer:
-        raise TypeError(
-            f"labels of shape {labels.shape} are classes and must be integers, got {labels.dtype}. "
-            "Convert them with astype."
-        )
-    return scores, labels
 
 
 def _index(value: Any) -> int | None:
@@ -126,16 +111,31 @@ def _loss(
     labels: jax.Array,
     smoothing: jax.Array | None = None,
     z_loss: jax.Array | None = None,
+    where: jax.Array | None = None,
     *,
     ignore_index: int | None,
     softmax: bool,
     overwrite: bool,
 ) -> jax.Array:
-    classes, invalid = scores.shape[-1], None
+    classes: Any = scores.shape[-1]
+    invalid = None
     if labels.ndim < scores.ndim:
         labels, invalid = _classes(labels[..., None], classes, ignore_index)
-    operands = dict(scores=scores, labels=labels)
-    stacked = _statistics(options, operands, softmax=softmax, overwrite=overwrite)
+    if where is not None and invalid is None:
+        labels = jnp.where(where, labels, 0)
+    elif where is not None and invalid is not None:
+        rows = where.any(-1, keepdims=True)
+        labels, invalid = jnp.where(rows, labels, -1), invalid & rows
+
+    def statistics(scores: jax.Array) -> jax.Array:
+        operands = dict(scores=scores, labels=labels)
+        return _statistics(options, operands, softmax=softmax, overwrite=overwrite)
+
+    if where is None or where.shape[-1] == 1:
+        stacked = statistics(scores)
+    else:
+        stacked = _among(where, statistics, scores, labels)
+        classes = jnp.maximum(where.sum(-1, keepdims=True), 1).astype(stacked.dtype)
 
     # Rows that don't count get harmless statistics, so that no NaN of theirs reaches a gradient.
     counts = Statistics.of(stacked).weight != 0
@@ -152,6 +152,27 @@ def _loss(
             loss += z_loss * jnp.square(row.peak + jnp.log(row.mass))
     loss = jnp.where(counts, loss, 0)
     return (loss if invalid is None else jnp.where(invalid, jnp.nan, loss))[..., 0]
+
+
+def _among(
+    where: jax.Array,
+    statistics: Callable[[jax.Array], jax.Array],
+    logits: jax.Array,
+    labels: jax.Array,
+) -> jax.Array:
+    """The statistics of some of each row's logits."""
+    # Low enough to have no mass, and yet a row of them has a finite sum.
+    low = max(float(jnp.finfo(logits.dtype).min), -1e28)
+    row = Statistics.of(statistics(jnp.where(where, logits, low)))
+
+    def sum_of(chosen: jax.Array) -> jax.Array:
+        return jnp.where(chosen, logits, 0).sum(-1, row.total.dtype, keepdims=True)
+
+    row = row._replace(total=sum_of(where))
+    if labels.dtype == jnp.int32:  # As in Optax, the class's own logit counts even if left out.
+        column = lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
+        row = row._replace(target=sum_of(column == jnp.broadcast_to(labels, logits.shape)))
+    return jnp.concatenate(row, -1)
 
 
 def _classes(labels: jax.Array, count: int, ignored: int | None) -> tuple[jax.Array, jax.Array]:
@@ -178,7 +199,9 @@ def _forward(
     result = Result(shape, checks.compute_dtype(scores.dtype), (*dims[:-1], None), xla.merge_shards)
     operands = dict(scores=Split(scores, dims), labels=Split(labels, dims))
     (statistics,) = _FORWARD(options, operands, [result], softmax=softmax)
-    return statistics, (scores, labels, statistics)
+    # Saved as bits, since jax.debug_infs would object to a total that has overflowed unused. Only
+    # the peak is read again, and that counts as a constant.
+    return statistics, (scores, labels, statistics.view(f"uint{8 * statistics.dtype.itemsize}"))
 
 
 def _backward(
@@ -190,7 +213,7 @@ def _backward(
     softmax: bool,
     overwrite: bool,
 ) -> dict[str, jax.Array | None]:
-    scores, labels, statistics = saved
+    scores, labels, statistics = *saved[:2], saved[2].view(cotangents.dtype)
     dims = tuple(range(scores.ndim))
     gradients: dict[str, jax.Array | None] = {}
     if "scores" in wanted:

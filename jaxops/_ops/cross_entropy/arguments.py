@@ -1,0 +1,90 @@
+"""Brings scores and labels to the one layout that the kernels take."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from jaxops._core import checks
+
+
+def classes_last(
+    logits: jax.Array, labels: ArrayLike, axis: int | tuple[int, ...], where: ArrayLike | None
+) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    """The arrays with their classes in one last dimension."""
+    labels, rank = jnp.asarray(labels), logits.ndim
+    if rank == 0:
+        return logits, labels, None  # for `checked` to refuse
+    try:
+        axes = normalize_axis_tuple(axis, rank)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"axis must be one or more distinct integers in [{-rank}, {rank}), got {axis!r}. "
+            "Name the dimensions of the classes."
+        ) from None
+
+    def moved(x: jax.Array) -> jax.Array:
+        x = jnp.moveaxis(x, axes, range(-len(axes), 0))
+        return lax.collapse(x, rank - len(axes))
+
+    if where is not None:
+        where = jnp.asarray(where)
+        if where.ndim == rank - len(axes):
+            where = jnp.expand_dims(where, axes)
+        if where.ndim not in (0, rank):
+            raise ValueError(
+                f"where must have {rank} dimensions, or {rank - len(axes)} for a value in each "
+                f"row, got shape {where.shape}. Add dimensions of size 1."
+            )
+        checks.broadcastable("where", where.shape, logits.shape)
+        where = jnp.expand_dims(where.astype(bool), range(rank - where.ndim))
+        if any(where.shape[dim] != 1 for dim in axes):
+            where = jnp.broadcast_to(where, logits.shape)
+        where = moved(where)
+    return moved(logits), moved(labels) if labels.ndim == rank else labels, where
+
+
+def _broadcast(scores: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The two with the same rows, if their shapes allow it."""
+    rows, classes = scores.shape[:-1], scores.shape[-1:]
+    if labels.ndim < len(rows) or labels.shape[len(rows) :] not in ((), classes):
+        return scores, labels
+    try:
+        rows = jnp.broadcast_shapes(rows, labels.shape[: len(rows)])
+    except ValueError:
+        return scores, labels
+    shapes = rows + classes, rows + labels.shape[len(rows) :]
+    scores, labels = (
+        x if x.shape == shape else jnp.broadcast_to(x, shape)
+        for x, shape in zip((scores, labels), shapes, strict=True)
+    )
+    return scores, labels
+
+
+def checked(name: str, scores: ArrayLike, labels: ArrayLike) -> tuple[jax.Array, jax.Array]:
+    """The scores, with a class for each row or a float weight for each score."""
+    scores, labels = checks.floating(name, scores), jnp.asarray(labels)
+    if scores.ndim == 0 or not 0 < scores.shape[-1] < 2**31:
+        raise ValueError(
+            f"{name} must have from 1 to 2**31 - 1 classes, got shape {scores.shape}. "
+            "Put the classes in the last dimension."
+        )
+    scores, labels = _broadcast(scores, labels)
+    is_integer = jnp.issubdtype(labels.dtype, jnp.integer)
+    if labels.shape == scores.shape:
+        if labels.dtype == bool:
+            return scores, labels.astype(scores.dtype)
+        dtype = checks.compute_dtype(scores.dtype)
+        return scores, labels.astype(dtype) if is_integer else checks.floating("labels", labels)
+    if labels.shape != scores.shape[:-1]:
+        raise ValueError(
+            f"labels must have shape {scores.shape[:-1]} for classes or {scores.shape} for "
+            f"weights, got {labels.shape}. Reshape or broadcast them."
+        )
+    if not is_integer:
+        raise TypeError(
+            f"labels of shape {labels.shape} are classes and must be integers, got {labels.dtype}. "
+            "Convert them with astype."
+        )
+    return scores, labels
