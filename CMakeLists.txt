@@ -22,6 +22,20 @@ locate_package(cutlass_library cutlass_dir)
 locate_package(nanobind nanobind_dir)
 find_package(nanobind CONFIG REQUIRED HINTS "${nanobind_dir}/cmake")
 
+# What pip's nvcc builds needs driver 580. Under an older one, take the machine's own toolkit.
+if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  execute_process(COMMAND nvidia-smi --query-gpu=driver_version --format=csv,noheader
+    OUTPUT_VARIABLE driver ERROR_QUIET)
+  if(driver MATCHES "^([0-9]+)[.]" AND CMAKE_MATCH_1 LESS 580)
+    find_program(own_nvcc nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
+    if(own_nvcc)
+      set(CMAKE_CUDA_COMPILER "${own_nvcc}")
+    else()
+      message(WARNING "This machine's NVIDIA driver is too old for CUDA 13. To run the kernels "
+        "here, install a CUDA 12 toolkit and set CUDACXX to its nvcc.")
+    endif()
+  endif()
+endif()
 if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   locate_package(nvidia.cu13 toolkit_dir)
   set(CMAKE_CUDA_COMPILER "${toolkit_dir}/bin/nvcc")
@@ -54,4 +68,11 @@ target_compile_options(_cuda PRIVATE
 set_target_properties(_cuda PROPERTIES
   CXX_STANDARD 20 CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static
   CUDA_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+target_link_options(_cuda PRIVATE "LINKER:--wrap=__cudaRegisterFunction")  # See module.cc.
+# Off for users, whose nvcc may allocate registers otherwise than the pinned one.
+option(JAXOPS_CHECK_SPILLS "Fail if a kernel of matrix products starts to spill registers" OFF)
+if(JAXOPS_CHECK_SPILLS)
+  set_target_properties(_cuda PROPERTIES
+    CUDA_COMPILER_LAUNCHER "${Python_EXECUTABLE};${PROJECT_SOURCE_DIR}/cmake/check_spills.py")
+endif()
 install(TARGETS _cuda LIBRARY DESTINATION jaxops)

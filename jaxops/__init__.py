@@ -1,6 +1,7 @@
 """Fused GPU training kernels for JAX, built around dropout."""
 
 from jaxops import math, sparsify
+from jaxops._core.choices import FallbackWarning
 from jaxops._include import include_dir
 from jaxops._ops.activation.api import bias_activation, bias_activation_dropout
 from jaxops._ops.attention.api import dot_product_attention
@@ -14,8 +15,10 @@ from jaxops._ops.bernoulli.api import bernoulli
 from jaxops._ops.cross_entropy.api import cross_entropy, softmax_cross_entropy
 from jaxops._ops.dropout.api import apply_dropout_mask, bias_dropout_add, dropout, dropout_mask
 from jaxops._ops.norm.api import dropout_add_layer_norm, dropout_add_rms_norm
+from jaxops._programs import checkpoint_policy, explain, export_checks
 
 __all__ = [
+    "FallbackWarning",
     "apply_dropout_mask",
     "attention_dropout",
     "attention_dropout_mask",
@@ -24,12 +27,15 @@ __all__ = [
     "bias_activation",
     "bias_activation_dropout",
     "bias_dropout_add",
+    "checkpoint_policy",
     "cross_entropy",
     "dot_product_attention",
     "dropout",
     "dropout_add_layer_norm",
     "dropout_add_rms_norm",
     "dropout_mask",
+    "explain",
+    "export_checks",
     "include_dir",
     "math",
     "merge_attention",

@@ -1,10 +1,13 @@
 import os
+import warnings
 
 # Workers of pytest-xdist share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 import pytest
+
+from jaxops._core import choices
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -39,9 +42,17 @@ def cpus():
         yield devices
 
 
+@pytest.fixture(autouse=True)
+def fresh_warnings():
+    """A fallback warns once, and each test is to see its own."""
+    choices._warned.clear()
+
+
 @pytest.fixture
 def x64():
-    with jax.enable_x64(True):
+    """float64, for which a GPU has no kernel."""
+    with jax.enable_x64(True), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*float64", choices.FallbackWarning)
         yield
 
 

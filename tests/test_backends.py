@@ -1,6 +1,9 @@
 """Which backend is chosen, and what each op lowers to on hardware that may not be here."""
 
+import ctypes
+import importlib.util
 import re
+import sys
 import types
 
 import jax
@@ -74,28 +77,75 @@ def test_environment_sets_the_default(monkeypatch):
 @pytest.mark.parametrize(
     ("module", "capability", "cure", "kernels"),
     [
-        (ImportError("no module"), "9.0", "Reinstall jaxops", 1),
-        (types.SimpleNamespace(runtime_error=lambda: "old"), "9.0", "driver 580", 1),
+        ("it is missing. Reinstall jaxops.", "9.0", "Reinstall jaxops", 1),
+        (
+            types.SimpleNamespace(runtime_error=lambda: "old", CUDA_MAJOR=13),
+            "9.0",
+            "CUDA 12 toolkit",
+            1,
+        ),
+        (types.SimpleNamespace(runtime_error=lambda: "old", CUDA_MAJOR=12), "9.0", "driver 525", 1),
         (types.SimpleNamespace(), "7.5", "capability 8.0 or later, got 7.5", 0),
     ],
 )
-def test_an_unusable_extension_warns_once(monkeypatch, request, module, capability, cure, kernels):
+def test_an_unusable_extension_warns_once(monkeypatch, module, capability, cure, kernels):
     gpu = types.SimpleNamespace(compute_capability=capability)
     monkeypatch.setattr(extension, "devices", lambda: [gpu])
     monkeypatch.setattr(extension, "_module", module)
     monkeypatch.setattr(extension, "problem", extension.problem.__wrapped__)
-    request.addfinalizer(backends._warn_once.cache_clear)
 
     def lower(size, **options):
         x = np.ones(size + len(cure))  # a new shape, which no cache of lowerings has seen
         return custom_calls(lambda x: jaxops.dropout(KEY, x, 0.1, **options), "cuda", x)
 
-    with pytest.warns(UserWarning, match=re.escape(cure)) as warnings:
+    with pytest.warns(jaxops.FallbackWarning, match=re.escape(cure)) as warnings:
         targets = lower(1000) + lower(2000)
     assert len(warnings) == 1
     assert [target.startswith("mosaic_gpu") for target in targets] == [True] * 2 * kernels
     with pytest.raises(NotImplementedError, match=re.escape(cure)):
         lower(3000, backend="cuda")
+
+
+@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
+def expired_handler(frame):
+    """Answers XLA's request for metadata with version 0.0 of the foreign function interface."""
+    request = ctypes.c_void_p.from_address(frame + 8).value
+    metadata = ctypes.c_void_p.from_address(request + 24).value
+    ctypes.c_int64.from_address(metadata + 24).value = 0
+
+
+def test_an_extension_too_old_for_jax_is_refused_with_the_cure(monkeypatch):
+    module = types.SimpleNamespace(
+        handlers=lambda: dict(dropout=jax.ffi.pycapsule(expired_handler))
+    )
+    monkeypatch.setitem(sys.modules, "jaxops._cuda", module)
+    assert re.search("API version .* 12 months. Upgrade jaxops", extension._load())
+
+
+@pytest.mark.parametrize(("gpus", "loaded"), [(1, []), (4, [2, 3])])
+def test_kernels_are_loaded_when_lowering_for_several_gpus(monkeypatch, request, gpus, loaded):
+    here, calls = [types.SimpleNamespace(local_hardware_id=i) for i in (2, 3)][:gpus], []
+    monkeypatch.setattr(extension, "problem", lambda: None)
+    monkeypatch.setattr(extension, "devices", lambda: here)
+    monkeypatch.setattr(extension, "_module", types.SimpleNamespace(load_kernels=calls.append))
+    monkeypatch.setattr(jax, "device_count", lambda backend: gpus)
+    extension._load_kernels.cache_clear()
+    request.addfinalizer(extension._load_kernels.cache_clear)
+    assert len(custom_calls(lambda x: fused(x), "cuda", np.ones((2, 8), np.float32))) == 2
+    assert calls == loaded
+
+
+@pytest.mark.quick
+@pytest.mark.skipif(not importlib.util.find_spec("jaxops._cuda"), reason="needs the extension")
+def test_the_extension_knows_its_kernels():
+    assert len(extension._module.handlers()) < extension._module.KERNELS
+
+
+@pytest.mark.gpu
+def test_every_kernel_loads():
+    loaded = extension._module.load_kernels(jax.devices()[0].local_hardware_id)
+    assert loaded == extension._module.KERNELS if extension.capability() == (9, 0) else loaded > 0
+    assert jaxops.dropout(KEY, np.ones(8, np.float32), 1.0, backend="cuda").sum() == 0
 
 
 @pytest.mark.gpu

@@ -164,6 +164,26 @@ def test_matches_the_definition(function, shape, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("limits", ["sm80", "sm86"])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((700, 4096), F32), ((500, 1003), F32), ((300, 8192), BF16), ((9, 20000), F32)],
+    ids=str,
+)
+def test_norms_with_the_limits_of_smaller_gpus(shape, dtype, limits, monkeypatch):
+    """With a float32 sum, their shared memory has no room to fetch a row ahead."""
+    monkeypatch.setenv("JAXOPS_GPU_LIMITS", limits)
+    test_matches_the_definition(norms, shape, dtype)
+
+
+@pytest.mark.gpu
+def test_the_norm_reads_the_limits(monkeypatch):
+    monkeypatch.setenv("JAXOPS_GPU_LIMITS", "sm10")
+    with pytest.raises(jax.errors.JaxRuntimeError, match="must be 'sm80' or 'sm86', got 'sm10'"):
+        jax.block_until_ready(norms(jnp.ones((3, 40)), "cuda"))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("kernels", ["", "sm80", "sm86"], ids=lambda name: name or "default")
 @pytest.mark.parametrize(("shape", "options"), ATTENTION.values(), ids=ATTENTION)
 def test_attention(shape, options, kernels, monkeypatch):
@@ -174,7 +194,7 @@ def test_attention(shape, options, kernels, monkeypatch):
 def test_the_cases_reach_every_handler():
     sources = "".join(path.read_text() for path in Path(__file__).parents[1].glob("cuda/**/*.cu"))
     handlers = re.findall(r"^JAXOPS_REGISTER\((\w+)\)", sources, re.MULTILINE)
-    handlers += [f"math_{name}" for name in re.findall(r"^OP\((\w+),", sources, re.MULTILINE)]
+    handlers += [f"math_{name}" for name in re.findall(r"^  OP\((\w+),", sources, re.MULTILINE)]
 
     calls = []
     for shape, options in ATTENTION["ragged"], ATTENTION["decoding"]:

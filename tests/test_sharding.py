@@ -125,6 +125,18 @@ def test_gradient_of_vmap_over_a_sharded_axis(mesh, backend):
 
 
 @both_meshes
+@pytest.mark.parametrize("manual", [False, True])
+def test_forward_mode(mesh, manual):
+    function = op("pallas", shard_spec=SPECS[0] if manual else None)
+    if manual:
+        function = jax.shard_map(function, in_specs=SPECS, out_specs=SPECS[0])
+    with jax.set_mesh(mesh):
+        result, collectives = run_sharded(lambda *xs: jax.jvp(function, xs, xs), *put(mesh))
+    assert_equal(result, (expected(*ARGS)[0],) * 2)
+    assert not collectives
+
+
+@both_meshes
 def test_second_derivative_under_scan_and_checkpoint(mesh):
     def second(x, bias, residual):
         def loss(bias):
@@ -152,14 +164,21 @@ def test_uneven_shards(mesh, backend):
         assert_equal(jax.jit(with_gradients(constrained))(*args), expected(*args))
 
 
+# The compiler numbers the devices of each case in another order.
+PARTLY_AUTO = [SPECS[0], P("a", "c", "b"), P(("a", "c", "b")), P("a", None, "c"), P("a")]
+
+
 @pytest.mark.parametrize("mesh", ["mixed"], indirect=True)
-def test_partly_auto_mesh_takes_xla(mesh):
+@pytest.mark.parametrize("spec", PARTLY_AUTO, ids=str)
+def test_some_axes_explicit_and_some_auto(mesh, spec):
     with jax.set_mesh(mesh):
-        result, collectives = run_sharded(with_gradients(op(None)), *put(mesh))
-        with pytest.raises(NotImplementedError, match="only some axes are Auto"):
-            jax.jit(op("pallas"))(*put(mesh))
+        args = put(mesh, specs=(spec, P(*spec[2:]), spec))
+        result, collectives = run_sharded(with_gradients(op("pallas")), *args)
+        (choice,) = jaxops.explain(op(None), *args)
     assert_equal(result, expected(*ARGS))
     assert collectives <= {"all-reduce"}
+    assert result[0].sharding.is_equivalent_to(args[0].sharding, 3)
+    assert choice.backend == "cuda"
 
 
 @cpu_backends
@@ -199,16 +218,27 @@ def test_shard_map_with_shard_spec(mesh, backend, check_vma):
     assert collectives <= {"all-reduce"}
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
-    ("mesh", "backend"), [("auto", None), ("explicit", "pallas")], indirect=["mesh"]
+    ("mesh", "backend", "spec"),
+    [
+        ("auto", None, SPECS[0]),
+        ("explicit", "pallas", SPECS[0]),
+        *(("auto", "pallas", spec) for spec in PARTLY_AUTO),
+    ],
+    indirect=["mesh"],
+    ids=str,
 )
-def test_shard_map_over_some_axes(mesh, backend):
+def test_shard_map_over_some_axes(mesh, backend, spec):
     local = op(backend, shard_spec=P("a"))
     mapped = jax.shard_map(
         local, in_specs=(P("a"), P(), P("a")), out_specs=P("a"), axis_names={"a"}
     )
     with jax.set_mesh(mesh):
-        assert_equal(jax.jit(with_gradients(mapped))(*put(mesh)), expected(*ARGS))
+        args = put(mesh, specs=(spec, P(*spec[2:]), spec))
+        result, collectives = run_sharded(with_gradients(mapped), *args)
+    assert_equal(result, expected(*ARGS))
+    assert mesh.explicit_axes or collectives <= {"all-reduce"}  # Those follow in_specs.
 
 
 @pytest.mark.quick

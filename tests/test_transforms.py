@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import jaxops
-from tests import reference
+from tests import every_op, reference
 from tests.helpers import assert_equal, custom_calls, small_integers
 
 SHAPE = 6, 13
@@ -61,11 +61,50 @@ def test_hessian(op):
     same(lambda f: jax.hessian(lambda *args: (f(*args) ** 2).sum(), 1), op)
 
 
-def test_forward_mode_with_xla():
-    def op(*args):
-        return jaxops.bias_dropout_add(KEY, *args, 0.5, backend="xla")
-
+@pytest.mark.quick
+def test_forward_mode(op):
     same(lambda f: lambda *args: jax.jvp(f, args, args[::-1]), op)
+    same(lambda f: jax.jacfwd(f, 1), op)
+    assert_equal(*(jax.jvp(f, (X, BIAS, X), (X, -BIAS, RESIDUAL)) for f in (op, stock)))
+
+
+@pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
+def test_derivatives_of_forward_mode(op, outer):
+    same(lambda f: outer(jax.jacfwd(lambda *args: (f(*args) ** 2).sum(), 1), 1), op)
+
+
+def test_forward_mode_of_vmap_scan_and_checkpoint(op):
+    def transform(f):
+        def layers(x, bias, residual):
+            step = jax.checkpoint(
+                lambda x, _: (jax.vmap(f, (0, None, None))(x, bias, residual), None)
+            )
+            return lax.scan(step, jnp.stack([x, -x]), length=2)[0]
+
+        return lambda *args: jax.jvp(layers, args, args)
+
+    same(transform, op)
+
+
+@pytest.mark.parametrize("name", every_op.DIFFERENTIABLE)
+def test_every_op_has_the_tangents_of_its_definition(name):
+    def pushed(backend):
+        function = functools.partial(every_op.DIFFERENTIABLE[name], backend=backend)
+        return jax.jvp(function, (every_op.X,), (every_op.X[::-1],))
+
+    actual, expected = jax.jit(lambda: (pushed(None), pushed("xla")))()
+    jax.tree.map(
+        functools.partial(np.testing.assert_allclose, rtol=2e-5, atol=2e-5), actual, expected
+    )
+
+
+def test_forward_mode_keeps_the_forward_kernel_and_reverse_mode_both():
+    def op(x):
+        return jaxops.bias_activation_dropout(KEY, x, BIAS, 0.5)
+
+    assert custom_calls(lambda x: jax.jvp(op, (x,), (x,)), "cuda", X) == ["jaxops_bias_activation"]
+    both = custom_calls(jax.value_and_grad(lambda x: jax.vmap(op)(x).sum()), "cuda", X)
+    assert both == ["jaxops_bias_activation", "jaxops_bias_activation_backward"]
 
 
 @pytest.mark.quick

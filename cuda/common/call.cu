@@ -1,5 +1,6 @@
 // Adapts XLA's foreign function interface to the Call that handlers take.
 #include <algorithm>
+#include <cstdlib>
 #include <stdexcept>
 #include <string_view>
 
@@ -138,6 +139,20 @@ class XlaCall final : public Call {
   int64_t batch_ = 0;
 };
 
+// What the GPU that JAXOPS_GPU_LIMITS names has of a resource, if that is set.
+int forced_limit(cudaDeviceAttr attribute) {
+  const char* const setting = std::getenv("JAXOPS_GPU_LIMITS");
+  if (!setting || !*setting) return INT32_MAX;
+  const std::string name = setting;
+  if (name != "sm80" && name != "sm86") {
+    fail("JAXOPS_GPU_LIMITS must be 'sm80' or 'sm86', got '" + name + "'. Leave it unset.");
+  }
+  const bool a100 = name == "sm80";  // or else an RTX 3090
+  if (attribute == cudaDevAttrMultiProcessorCount) return a100 ? 108 : 82;
+  if (attribute == cudaDevAttrMaxSharedMemoryPerMultiprocessor) return (a100 ? 164 : 100) * 1024;
+  return INT32_MAX;
+}
+
 thread_local Handler* current_handler;  // lets all handlers share one binding
 
 ffi::Error run_current(cudaStream_t stream, ffi::RemainingArgs inputs, ffi::RemainingRets outputs,
@@ -167,7 +182,7 @@ int device_attribute(cudaDeviceAttr attribute) {
   int device = 0, value = 0;
   check(cudaGetDevice(&device));
   check(cudaDeviceGetAttribute(&value, attribute, device));
-  return value;
+  return std::min(value, forced_limit(attribute));
 }
 
 int64_t Buffer::dim(int index) const {

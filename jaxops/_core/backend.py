@@ -1,14 +1,12 @@
 """Which backend runs a kernel."""
 
-import functools
 import os
-import warnings
 from collections.abc import Iterator
 from typing import Literal, cast, get_args
 
 import jax
 
-from jaxops._core import extension
+from jaxops._core import choices, extension
 
 Backend = Literal["cuda", "pallas", "xla"]
 
@@ -41,7 +39,7 @@ def candidates(backend: Backend | None, platform: str) -> Iterator[Backend]:
     if backend is None:
         for name in _DEFAULTS.get(platform, ("xla",)):
             if name == "cuda" and (problem := extension.problem()):
-                _warn_once(problem)
+                choices.warn_once(f"jaxops is running without its CUDA kernels: {problem}")
             else:
                 yield name
         return
@@ -66,8 +64,3 @@ def explain_default() -> tuple[str, str]:
     if problem := extension.problem():
         return "pallas" if extension.capability() >= (9, 0) else "xla", problem
     return "cuda", "the default device is an NVIDIA GPU, and the kernels are built for it"
-
-
-@functools.cache
-def _warn_once(problem: str) -> None:
-    warnings.warn(f"jaxops is running without its CUDA kernels: {problem}", stacklevel=2)

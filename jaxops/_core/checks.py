@@ -96,14 +96,18 @@ def broadcastable(name: str, shape: Sequence[int], target: Sequence[int]) -> Non
 def shape(value: int | Sequence[int]) -> tuple[int, ...]:
     """The value as a tuple of sizes."""
     try:
-        sizes = tuple(map(operator.index, value if np.iterable(value) else [value]))  # type: ignore[arg-type]
+        sizes = tuple(map(_size, value if np.iterable(value) else [value]))  # type: ignore[arg-type]
     except TypeError:
         raise TypeError(
             f"shape must hold integers known when tracing, got {value!r}. Pass a tuple of ints."
         ) from None
-    if min(sizes, default=0) < 0:
+    if any(size < 0 for size in sizes):
         raise ValueError(f"shape must hold sizes of 0 or more, got {sizes}. Spell out each size.")
     return sizes
+
+
+def _size(value: Any) -> Any:
+    return value if jax.export.is_symbolic_dim(value) else operator.index(value)
 
 
 def scalar(name: str, value: Any) -> float | None:
@@ -140,4 +144,4 @@ def compute_dtype(dtype: Any) -> np.dtype[Any]:
 def kernel_floats(*arrays: Any) -> None:
     """States the limit that CUDA and Pallas kernels share: they have no float64."""
     if any(x is not None and x.dtype == np.float64 for x in arrays):
-        raise UnsupportedError("there is no float64 kernel.")
+        raise UnsupportedError("there is no float64 kernel. Convert the arrays to float32.")

@@ -11,12 +11,26 @@ import numpy as np
 from jax.typing import ArrayLike
 
 
-def _load() -> ModuleType | ImportError:
+def _load() -> ModuleType | str:
+    """The module with its handlers registered, or why there is none."""
     try:
         module = importlib.import_module("jaxops._cuda")
     except ImportError as error:
-        return error
-    for name, handler in module.handlers().items():
+        return (
+            f"the extension did not load ({error}). Reinstall jaxops on Linux with "
+            "JAXOPS_NO_CUDA unset; to work inside a checkout, use `pip install -e .`."
+        )
+    handlers = module.handlers()
+    try:
+        # A handler that XLA refuses would stop the GPU's backend from starting. The CPU's registry
+        # applies the same test, and at once. Nothing calls this target.
+        jax.ffi.register_ffi_target("jaxops_version_test", handlers["dropout"], platform="cpu")
+    except jax.errors.JaxRuntimeError as error:
+        return (
+            f"JAX {jax.__version__} refuses the extension ({error}). XLA keeps each version of "
+            "its foreign function interface for 12 months. Upgrade jaxops, or use an older JAX."
+        )
+    for name, handler in handlers.items():
         jax.ffi.register_ffi_target(f"jaxops_{name}", handler, platform="CUDA")
     return module
 
@@ -46,17 +60,33 @@ def problem() -> str | None:
     """
     if not devices():
         return None
-    if isinstance(_module, ImportError):
-        return (
-            f"the extension did not load ({_module}). Reinstall jaxops on Linux with "
-            "JAXOPS_NO_CUDA unset; to work inside a checkout, use `pip install -e .`."
-        )
+    if isinstance(_module, str):
+        return _module
     if capability() < (8, 0):
         found = ".".join(map(str, capability()))
         return f"they need compute capability 8.0 or later, got {found}. Set JAXOPS_BACKEND=xla."
     if error := _module.runtime_error():
-        return f"CUDA 13 did not start ({error}). Install NVIDIA driver 580 or later."
+        major = _module.CUDA_MAJOR
+        cure = "Install NVIDIA driver 525 or later."
+        if major > 12:
+            cure = (
+                "Install NVIDIA driver 580 or later, or reinstall jaxops with CUDACXX set to the "
+                "nvcc of a CUDA 12 toolkit."
+            )
+        return f"CUDA {major} did not start ({error}). {cure}"
     return None
+
+
+@functools.cache
+def _load_kernels() -> None:
+    """CUDA would load each kernel at its first launch, and wait there until the GPU is idle.
+
+    Between the collectives of a program on several GPUs, that wait may never end.
+    """
+    if isinstance(_module, str) or not devices() or jax.device_count("cuda") == 1:
+        return
+    for device in devices():
+        _module.load_kernels(device.local_hardware_id)
 
 
 def call(
@@ -74,6 +104,7 @@ def call(
     vmap maps over, and an empty buffer for each None. `aliases` maps operands to the results that
     overwrite them.
     """
+    _load_kernels()
     absent = np.zeros(0, np.uint8)
     types = [absent if result is None else result for result in results.values()]
     function = jax.ffi.ffi_call(

@@ -8,12 +8,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxops._core import annotations, partition
+from jaxops._core import annotations, auto_axes, partition
 from jaxops._core.backend import Backend, UnsupportedError, candidates
-from jaxops._core.plan import Dims, Options, Placement, Plan, Result, Shard, Split
+from jaxops._core.decision import Decision
+from jaxops._core.plan import Dims, Options, Placement, Plan, Result, Shard, Split, is_symbolic
 
 Implementation = Callable[..., Sequence[jax.Array]]
 
@@ -29,6 +31,8 @@ class Kernel:
     Across the dimension `exchanged`, the implementations run collectives of their own, over
     `shard.axes`. The compiler could not find those in `xla`, so that too is run shard by shard
     wherever Auto axes may split this dimension.
+
+    To `jax.checkpoint`'s policies, the results have the name `jaxops_<name>`.
     """
 
     def __init__(
@@ -40,7 +44,7 @@ class Kernel:
         cuda: Implementation,
         exchanged: int | None = None,
     ) -> None:
-        self._exchanged = exchanged
+        self._name, self._exchanged = name, exchanged
         self._implementations = {"xla": xla, "pallas": pallas, "cuda": cuda}
         self._primitive = primitive = Primitive(f"jaxops_{name}")
         primitive.multiple_results = True
@@ -53,7 +57,8 @@ class Kernel:
         mlir.register_lowering(primitive, functools.partial(self._lower, "other"))
         for platform in ("cpu", "cuda", "tpu"):
             mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform)
-        self._call = jax.jit(self._bind, static_argnums=(0, 1))
+        self._call = jax.jit(self._named, static_argnums=(0, 1))
+        self._call_alone = jax.jit(self._bind, static_argnums=(0, 1))  # A jit may not reenter.
 
     def __call__(
         self,
@@ -88,27 +93,45 @@ class Kernel:
             params=tuple(sorted(params.items())),
             counts=counts,
             backend=options.backend,
+            reason=options.reason,
         )
         return self._call(plan, options.out_sharding, *partition.vary_together([index, *leaves]))
+
+    def _named(
+        self, plan: Plan, wanted: Placement | None, *arrays: jax.Array
+    ) -> Sequence[jax.Array]:
+        return [checkpoint_name(x, self._primitive.name) for x in self._bind(plan, wanted, *arrays)]
 
     def _bind(
         self, plan: Plan, wanted: Placement | None, *arrays: jax.Array
     ) -> Sequence[jax.Array]:
         plan, aligned = partition.align(plan, wanted, *arrays)
-        return self._primitive.bind(*aligned, plan=plan, devices=partition.device_request())
+        return self._primitive.bind(*aligned, plan=plan, devices=auto_axes.device_request())
 
     def _eager(self, *arrays: jax.Array, plan: Plan, devices: Any) -> Sequence[jax.Array]:
-        with jax.disable_jit(False):
-            return self._call(plan, None, *arrays)
+        # When a jit returns a value that these flags forbid, JAX runs it again eagerly: here.
+        forbidden = [kind for kind in ("nan", "inf") if getattr(jax.config, f"jax_debug_{kind}s")]
+        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+            results = self._call_alone(plan, None, *arrays)
+            for kind in forbidden:
+                if any(getattr(jnp, f"is{kind}")(x).any() for x in results):
+                    message = f"invalid value ({kind}) encountered in {self._primitive.name}"
+                    raise FloatingPointError(message)
+        return results
 
     def _run(
-        self, backend: Backend, platform: str | None, plan: Plan, *arrays: jax.Array
+        self,
+        backend: Backend,
+        platform: str | None,
+        fall_back: Callable[[str], None],
+        plan: Plan,
+        *arrays: jax.Array,
     ) -> Sequence[jax.Array]:
         rank = plan.batch_rank
         types = tuple(jax.ShapeDtypeStruct(r.shape[rank:], r.dtype) for r in plan.results)
 
         def item(index: jax.Array, *leaves: jax.Array) -> list[jax.Array]:
-            shard = Shard(types, plan.counts, index, platform, dict(plan.axes))
+            shard = Shard(types, plan.counts, index, platform, dict(plan.axes), fall_back)
             operands = jax.tree.unflatten(plan.tree, leaves)
             return list(self._implementations[backend](shard, **operands, **dict(plan.params)))
 
@@ -123,24 +146,35 @@ class Kernel:
     def _lower(
         self, platform: str, ctx: mlir.LoweringRuleContext, *values: Any, plan: Plan, devices: Any
     ) -> Any:
+        avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
+        shapes = [aval.shape for aval in avals]
+        decision = Decision(self._name, plan, platform, avals)
+
         def first_that_applies(*arrays: jax.Array) -> Sequence[jax.Array]:
-            empty = any(0 in x.shape for x in arrays) or any(0 in r.shape for r in plan.results)
+            empty = any(0 in shape for shape in shapes)
             for backend in candidates(plan.backend, platform):
                 if backend == "xla" or empty:
                     break
                 try:
-                    run = functools.partial(self._run, backend, platform)
-                    return partition.over_all_axes(run, plan, ctx, *arrays)
+                    if is_symbolic(*shapes):
+                        raise UnsupportedError("kernels take no symbolic size. Fix the shapes.")
+                    run = functools.partial(self._run, backend, platform, decision.fall_back)
+                    results = auto_axes.over_all_axes(run, plan, ctx, *arrays)
                 except UnsupportedError as error:
                     if plan.backend is not None:
                         raise UnsupportedError(
                             f"backend={backend!r} cannot run {self._primitive.name}: {error} "
                             "With backend=None another backend takes over."
                         ) from None
-            run = functools.partial(self._run, "xla", platform)
+                    decision.limits.append(str(error))
+                else:
+                    decision.settle(backend)
+                    return results
+            decision.settle("xla", "there is nothing to compute." if empty else None)
+            run = functools.partial(self._run, "xla", platform, decision.fall_back)
             if not empty and self._may_exchange(ctx, plan):
                 with contextlib.suppress(UnsupportedError):
-                    return partition.over_all_axes(run, plan, ctx, *arrays)
+                    return auto_axes.over_all_axes(run, plan, ctx, *arrays)
             # Over Auto axes, the compiler partitions the definition's plain ops.
             return partition.over_explicit_axes(run, plan, *arrays)
 
@@ -164,18 +198,26 @@ class Kernel:
     def _jvp(
         self, primals: Sequence[jax.Array], tangents: Sequence[Any], *, plan: Plan, devices: Any
     ) -> tuple[Sequence[jax.Array], list[Any]]:
-        moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
-
         @jax.checkpoint  # so that masks are regenerated instead of stored
-        def definition(*changed: jax.Array) -> Sequence[jax.Array]:
-            replaced = dict(zip(moving, changed, strict=True))
-            arrays = (replaced.get(i, x) for i, x in enumerate(primals))
-            return partition.as_auto(functools.partial(self._run, "xla", None), plan, *arrays)
+        def definition(*arrays: jax.Array) -> Sequence[jax.Array]:
+            run = functools.partial(self._run, "xla", None, Shard.fall_back)
+            return partition.as_auto(run, plan, *arrays)
 
-        _, out = jax.jvp(definition, [primals[i] for i in moving], [tangents[i] for i in moving])
-        return self._bind(plan, None, *primals), [
-            ad.Zero(jax.typeof(t)) if t.dtype == jax.dtypes.float0 else t for t in out
-        ]
+        return self._bind(plan, None, *primals), jvp_through(definition, primals, tangents)[1]
+
+
+def jvp_through(
+    function: Implementation, primals: Sequence[jax.Array], tangents: Sequence[Any]
+) -> tuple[Sequence[jax.Array], list[Any]]:
+    """`jax.jvp` as a primitive's rule needs it: tangents may be symbolic zeros, in and out."""
+    moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+
+    def of_moving(*changed: jax.Array) -> Sequence[jax.Array]:
+        replaced = dict(zip(moving, changed, strict=True))
+        return function(*(replaced.get(i, x) for i, x in enumerate(primals)))
+
+    out, pushed = jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
+    return out, [ad.Zero(jax.typeof(t)) if t.dtype == jax.dtypes.float0 else t for t in pushed]
 
 
 def _map_leading(

@@ -1,37 +1,29 @@
-"""An op: forward and backward kernels joined by `jax.custom_vjp`."""
+"""An op: forward and backward kernels joined by a rule of differentiation."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
-from jaxops._core import partition
+from jaxops._core import partition, tangent
 from jaxops._core.plan import Options
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Type:
-    """What an operand's gradient must match."""
-
-    dtype: Any
-    sharding: Any
 
 
 class Op:
     """Joins two functions that call kernels.
 
-    `forward(options, **operands, **params)` returns the outputs, and what to save.
-    `backward(options, saved, cotangents, wanted, **params)` returns gradients by operand name,
-    in any float dtype. `wanted` holds the names whose gradients will be used, and the cotangent
-    of an unused output is None.
+    `forward(options, **operands, **params)` returns the outputs, which are floats, and what to
+    save. `backward(options, saved, cotangents, wanted, **params)` returns gradients by operand
+    name, in any float dtype. `wanted` holds the names whose gradients will be used, and the
+    cotangent of an unused output is None.
 
-    With `backend="xla"` there is no custom rule, so forward mode works and `backward` is not
-    used. An op whose definition differentiates badly keeps its rule with `always=True`.
-    `primal`, if given, stands in for `forward` where no gradient is taken.
+    Reverse mode runs the two as `jax.custom_vjp` would. Forward mode transposes `backward`, on the
+    `xla` backend. With `backend="xla"` there is no custom rule, and `backward` is not used. An op
+    whose definition differentiates badly keeps its rule with `always=True`. `primal`, if given,
+    stands in for `forward` where no derivative is taken.
     """
 
     def __init__(
@@ -44,8 +36,8 @@ class Op:
     ) -> None:
         self._forward, self._backward, self._always = forward, backward, always
         self._alone = primal or forward
-        self._with_rule = jax.custom_vjp(self._primal, nondiff_argnums=(0,))
-        self._with_rule.defvjp(self._forward_rule, self._backward_rule, symbolic_zeros=True)
+        self._with_rule = jax.custom_jvp(self._primal, nondiff_argnums=(0,))
+        self._with_rule.defjvp(self._rule, symbolic_zeros=True)
         self._call = jax.jit(self._apply, static_argnums=0)
 
     def __call__(self, options: Options, operands: dict[str, Any], **params: Hashable) -> Any:
@@ -59,29 +51,36 @@ class Op:
     def _primal(self, params: Any, options: Options, operands: dict[str, Any]) -> Any:
         return self._alone(options, **operands, **dict(params))[0]
 
-    def _forward_rule(self, params: Any, options: Options, operands: dict[str, Any]) -> Any:
-        options, values = jax.tree.map(lambda x: x.value, (options, operands))
-        outputs, saved = self._forward(options, **values, **dict(params))
-        # JAX caches one tree structure for all sets of perturbed operands, so the set cannot be
-        # static data. It travels in the shapes of empty arrays.
-        marks = {
-            name: (_Type(x.value.dtype, jax.typeof(x.value).sharding), jnp.zeros((0, +x.perturbed)))
-            if isinstance(x, CustomVJPPrimal)
-            else None
-            for name, x in operands.items()
-        }
-        return outputs, (options, saved, marks)
+    def _rule(self, params: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
+        options, operands = primals
+        outputs, saved = self._forward(options, **operands, **dict(params))
+        moving = {name: x for name, x in tangents[1].items() if _moves(x)}
+        if not moving:
+            return outputs, zero_from_primal(outputs, symbolic_zeros=True)
+        wanted = {name: jax.typeof(operands[name]) for name in moving}
+        kept, kept_tree = jax.tree.flatten((options, saved))
+        leaves, output_tree = jax.tree.flatten(outputs)
 
-    def _backward_rule(self, params: Any, residuals: Any, cotangents: Any) -> Any:
-        options, saved, marks = residuals
-        cotangents = jax.tree.map(lambda c: None if isinstance(c, SymbolicZero) else c, cotangents)
-        gradients: dict[str, jax.Array | None] = dict.fromkeys(marks)
-        if jax.tree.leaves(cotangents):
-            wanted = {name: mark[0] for name, mark in marks.items() if mark and mark[1].shape[-1]}
+        def transpose(kernels: bool, kept: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+            options, saved = jax.tree.unflatten(kept_tree, kept)
+            if not kernels:
+                reason = "forward mode takes its tangents from the definition."
+                options = dataclasses.replace(options, backend="xla", reason=reason)
+            cotangents = jax.tree.unflatten(output_tree, cotangents)
             found = self._backward(options, saved, cotangents, frozenset(wanted), **dict(params))
-            for name, like in wanted.items():
-                if (value := found.get(name)) is not None:
-                    gradients[name] = partition.reshard_like(
-                        value.astype(like.dtype), like.sharding
-                    )
-        return None, gradients
+            return [_as_type(found.get(name), like) for name, like in wanted.items()]
+
+        pushed = tangent.push(transpose, kept, list(moving.values()), leaves)
+        return outputs, jax.tree.unflatten(output_tree, pushed)
+
+
+def _moves(x: Any) -> bool:
+    """Only operands that are arrays have gradients, and not those inside pytrees."""
+    is_array = hasattr(x, "dtype") and not isinstance(x, SymbolicZero)
+    return is_array and jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def _as_type(gradient: jax.Array | None, like: Any) -> jax.Array | None:
+    if gradient is None:
+        return None
+    return partition.reshard_like(gradient.astype(like.dtype), like.sharding)

@@ -1,8 +1,7 @@
-"""Runs a kernel shard by shard. All knowledge of meshes is in this module.
+"""Runs a kernel shard by shard. All knowledge of meshes is here and in `auto_axes`.
 
 Explicit axes show in types: operands are resharded while tracing, and the kernel is lowered inside
-a shard_map. Auto axes are settled by the compiler, which calls back through custom_partitioning.
-Inside the caller's own shard_map or pmap, `shard_spec` names the axes.
+a shard_map. Inside the caller's own shard_map or pmap, `shard_spec` names the axes.
 """
 
 import dataclasses
@@ -15,13 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import custom_partitioning as cp
-from jax.extend.backend import backends
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxops._core.backend import UnsupportedError
-from jaxops._core.plan import Dims, Placement, Plan
+from jaxops._core.plan import Dims, Placement, Plan, weight
 
 Axes = tuple[Hashable, ...]
 Assignment = Mapping[int | None, Axes]  # the mesh axes that split each dimension
@@ -64,9 +60,9 @@ def align(
     hints: list[tuple[Dims, Any]] = [((dim,), (names,)) for dim, names in plan.explicit]
     if wanted is not None:
         hints.append((plan.results[0].dims, getattr(wanted, "spec", wanted)))
-    hints += _largest_first(plan.operands, arrays, shardings)
-    axes = _assign(plan, [x.shape for x in arrays], mesh, hints)
-    targets = tuple(NamedSharding(mesh, _spec(dims, axes)) for dims in plan.operands)
+    hints += largest_first(plan.operands, arrays, shardings)
+    axes = assign(plan, [x.shape for x in arrays], mesh, hints)
+    targets = tuple(NamedSharding(mesh, spec(dims, axes)) for dims in plan.operands)
     plan = dataclasses.replace(plan, explicit=tuple(axes.items()))
     return plan, jax.sharding.reshard(arrays, targets)
 
@@ -79,7 +75,7 @@ def result_types(plan: Plan, *avals: Any) -> list[Any]:
             shape=result.shape,
             dtype=result.dtype,
             weak_type=False,
-            sharding=like.sharding.update(spec=_spec(result.dims, dict(plan.explicit))),
+            sharding=like.sharding.update(spec=spec(result.dims, dict(plan.explicit))),
         )
         for result in plan.results
     ]
@@ -91,10 +87,10 @@ def over_explicit_axes(run: Run, plan: Plan, *arrays: jax.Array) -> Sequence[jax
     if not mesh.explicit_axes:
         return run(plan, *arrays)
     return jax.shard_map(
-        functools.partial(_on_shard, run, plan, axes),
+        functools.partial(on_shard, run, plan, axes),
         mesh=mesh,
-        in_specs=tuple(_spec(dims, axes) for dims in plan.operands),
-        out_specs=[_spec(result.dims, axes) for result in plan.results],
+        in_specs=tuple(spec(dims, axes) for dims in plan.operands),
+        out_specs=[spec(result.dims, axes) for result in plan.results],
         axis_names=set(mesh.explicit_axes),
         check_vma=False,
     )(*arrays)
@@ -110,77 +106,18 @@ def as_auto(run: Run, plan: Plan, *arrays: jax.Array) -> Sequence[jax.Array]:
     return jax.sharding.auto_axes(whole, axes=axes, out_sharding=shardings)(*arrays)
 
 
-def over_all_axes(
-    run: Run, plan: Plan, ctx: mlir.LoweringRuleContext, *arrays: jax.Array
-) -> Sequence[jax.Array]:
-    """While lowering: calls `run`, which the compiler cannot partition, on each shard."""
-    context, mesh = ctx.module_context.axis_context, _lowering_mesh(ctx)
-    settled = {*mesh.explicit_axes, *getattr(context, "manual_axes", ())}
-    if settled:
-        if any(size > 1 for name, size in mesh.shape.items() if name not in settled):
-            raise UnsupportedError(
-                "kernels cannot be partitioned over a mesh of which only some axes are Auto. "
-                "Make the axes all Auto or all Explicit, or shard_map over all of them."
-            )
-        return over_explicit_axes(run, plan, *arrays)
-    if getattr(context, "num_devices", 1) == 1:
-        return run(plan, *arrays)
-
-    shapes = [x.shape for x in arrays]
-
-    def partition(mesh: Any, operands: Any, results: Any) -> tuple[Any, ...]:
-        types = [*operands, *results]
-        hints = _largest_first(plan.dims, types, [x.sharding for x in types])
-        axes = _assign(plan, shapes, mesh, hints)
-        shardings = [NamedSharding(mesh, _spec(dims, axes)) for dims in plan.dims]
-        local = functools.partial(_on_shard, run, plan, axes)
-        return mesh, local, shardings[len(shapes) :], tuple(shardings[: len(shapes)])
-
-    # custom_partitioning takes no constants, and the jit hides those of `run`.
-    function = cp.custom_partitioning(
-        lambda *arrays: list(jax.jit(functools.partial(run, plan))(*arrays))
-    )
-    function.def_partition(partition, sharding_rule=_sharding_rule(plan, shapes))
-    return function(*arrays)
-
-
 def lowering_context(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
-    """The context in which to lower a kernel's body."""
-    module, context = ctx.module_context, ctx.module_context.axis_context
-    mesh = _lowering_mesh(ctx)
-    if isinstance(context, mlir.ShardingContext) and not context.abstract_mesh and not mesh.empty:
-        # No argument of the jit has a NamedSharding, so `partition` would be given no mesh.
-        module = module.replace(axis_context=dataclasses.replace(context, abstract_mesh=mesh))
-    # The body holds no collectives, so it need not track which values vary across shards.
+    """The context in which to lower a kernel's body, which need not track what varies by shard."""
     invariant = jax.sharding.ManualAxisType()
-    avals = [aval.update(manual_axis_type=invariant) for aval in ctx.avals_in]
-    return ctx.replace(module_context=module, avals_in=avals)
-
-
-def device_request() -> Any:
-    """A primitive parameter that makes jit pass its devices to the lowering rule.
-
-    custom_partitioning needs them, and jit passes them only if it finds that primitive in the
-    program. It searches parameters too.
-    """
-    several = any(client.device_count() > 1 for client in backends().values())
-    return _partitioned_identity if several else None
-
-
-def _trace_partitioned_identity() -> Any:
-    identity = cp.custom_partitioning(lambda x: x)
-    identity.def_partition(None, sharding_rule="i -> i")
-    return jax.make_jaxpr(identity)(jax.ShapeDtypeStruct((1,), np.float32))
-
-
-_partitioned_identity = _trace_partitioned_identity()
+    return ctx.replace(avals_in=[aval.update(manual_axis_type=invariant) for aval in ctx.avals_in])
 
 
 def _first_mesh(*meshes: Any) -> Any:
     return max(meshes, key=lambda mesh: not mesh.empty)
 
 
-def _lowering_mesh(ctx: mlir.LoweringRuleContext) -> Any:
+def lowering_mesh(ctx: mlir.LoweringRuleContext) -> Any:
+    """The mesh that a kernel is being lowered on, which may be empty."""
     enclosing = getattr(ctx.module_context.axis_context, "mesh", None)
     meshes = [cast(Any, aval).sharding.mesh for aval in ctx.avals_in]
     return _first_mesh(*meshes, *([] if enclosing is None else [enclosing]))
@@ -195,15 +132,15 @@ def _vary(x: jax.Array, axes: Iterable[Hashable]) -> jax.Array:
     return lax.pcast(x, missing, to="varying") if missing else x
 
 
-def _largest_first(
+def largest_first(
     dims: Sequence[Dims], arrays: Sequence[Any], shardings: Sequence[Any]
 ) -> list[tuple[Dims, Any]]:
-    """Hints for `_assign`. Where a bias and an activation disagree, it is the bias that moves."""
-    rows = sorted(zip(dims, arrays, shardings, strict=True), key=lambda r: -math.prod(r[1].shape))
+    """Hints for `assign`. Where a bias and an activation disagree, it is the bias that moves."""
+    rows = sorted(zip(dims, arrays, shardings, strict=True), key=lambda r: -weight(r[1].shape))
     return [(marks, getattr(sharding, "spec", ())) for marks, _, sharding in rows]
 
 
-def _assign(
+def assign(
     plan: Plan, shapes: Sequence[tuple[int, ...]], mesh: Any, hints: Iterable[tuple[Dims, Any]]
 ) -> Assignment:
     """Splits each dimension as the first array that is sharded along it is.
@@ -212,8 +149,8 @@ def _assign(
     """
     units = plan.units(shapes)
     axes: dict[int | None, Axes] = {}
-    for dims, spec in hints:
-        for dim, entry in zip(dims, spec, strict=False):
+    for dims, entries in hints:
+        for dim, entry in zip(dims, entries, strict=False):
             names = axis_names(entry)
             taken = dim in axes or any(set(names) & set(other) for other in axes.values())
             parts = math.prod(mesh.shape[name] for name in names)
@@ -222,47 +159,24 @@ def _assign(
     return axes
 
 
-def _spec(dims: Dims, axes: Assignment) -> PartitionSpec:
+def spec(dims: Dims, axes: Assignment) -> PartitionSpec:
+    """The sharding of an array with these dimensions."""
     return PartitionSpec(*(axes.get(dim) for dim in dims))
 
 
-def _on_shard(
+def on_shard(
     run: Run, plan: Plan, axes: Assignment, index: jax.Array, *leaves: jax.Array
 ) -> list[jax.Array]:
+    """Where `axes` are manual: calls `run` on this shard, and combines the shards' results."""
     counts, inner = place([axes.get(dim, ()) for dim in range(len(plan.counts))])
     index = index * jnp.broadcast_to(np.array(counts, np.int32), index.shape)
     index += jnp.broadcast_to(inner, index.shape)
     local = plan.split({dim: lax.axis_size(names) for dim, names in axes.items()})
-    local = dataclasses.replace(local, axes=tuple(axes.items()))
+    outer = dict(plan.axes)
+    joined = outer | {dim: outer.get(dim, ()) + names for dim, names in axes.items()}
+    local = dataclasses.replace(local, axes=tuple(joined.items()), explicit=())
     results = []
     for result, value in zip(plan.results, run(local, index, *leaves), strict=True):
         lacked = tuple(name for dim in axes if dim not in result.dims for name in axes[dim])
         results.append(result.combine(value, lacked) if lacked else value)
     return results
-
-
-def _sharding_rule(plan: Plan, shapes: Sequence[tuple[int, ...]]) -> cp.SdyShardingRule:
-    """Tells the compiler which dimensions correspond, so that shardings propagate."""
-    units = plan.units(shapes)
-    whole: list[str] = []
-    sizes: dict[str, Any] = {}
-
-    def factor(dim: int | None, size: int) -> Any:
-        if dim is not None and size == units[dim]:
-            return f"d{dim + plan.batch_rank}"
-        whole.append(f"w{len(whole)}")
-        if dim is None or units[dim] == 1:
-            return whole[-1]
-        sizes[whole[-1]] = size // units[dim]
-        return cp.CompoundFactor(factor(dim, units[dim]), whole[-1])
-
-    mappings = tuple(
-        cp.ArrayMapping(*map(factor, dims, shape))
-        for dims, shape in zip(plan.dims, [*shapes, *(r.shape for r in plan.results)], strict=True)
-    )
-    return cp.SdyShardingRule(
-        mappings[: len(shapes)],
-        mappings[len(shapes) :],
-        need_replication_factors=tuple(whole),
-        **sizes,
-    )

@@ -31,10 +31,13 @@ class Options:
     index: jax.Array | None
     # Of the first result.
     out_sharding: Placement | None = dataclasses.field(metadata=dict(static=True))
+    # Why jaxops has named the backend, if the caller did not.
+    reason: str | None = dataclasses.field(default=None, metadata=dict(static=True))
 
     def preferring_xla(self) -> "Options":
         """For work on which XLA is as fast as a kernel, and can fuse with its neighbours."""
-        return dataclasses.replace(self, backend=self.backend or "xla")
+        reason = "XLA is as fast here, and fuses the op with its neighbours."
+        return self if self.backend else dataclasses.replace(self, backend="xla", reason=reason)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +76,8 @@ class Shard:
     platform: str | None  # None outside lowering, where only `xla` functions run
     # By dimension, the mesh axes that a collective may use.
     axes: Mapping[int | None, tuple[Hashable, ...]] = dataclasses.field(default_factory=dict)
+    # For a backend's function that does the work without its kernel: takes the reason and the cure.
+    fall_back: Callable[[str], None] = lambda reason: None
 
     def origin(self, dim: int, size: int) -> jax.Array | int:
         """Where this shard starts along `dim`, of which it holds `size` elements."""
@@ -89,6 +94,7 @@ class Plan:
     params: tuple[tuple[str, Hashable], ...]
     counts: tuple[int, ...]
     backend: Backend | None
+    reason: str | None = None  # as in Options
     batch_rank: int = 0
     explicit: tuple[tuple[int | None, tuple[Hashable, ...]], ...] = ()  # mesh axes by dimension
     axes: tuple[tuple[int | None, tuple[Hashable, ...]], ...] = ()  # the same, once on a shard
@@ -107,7 +113,7 @@ class Plan:
         for dims, shape in zip(self.dims, [*shapes, *(r.shape for r in self.results)], strict=True):
             for dim, size in zip(dims, shape, strict=True):
                 if dim is not None:
-                    units[dim] = math.gcd(units.get(dim, 0), size)
+                    units[dim] = common_divisor(units.get(dim, 0), size)
         return units
 
     def batched(self, size: int, mapped: Sequence[bool]) -> "Plan":
@@ -134,3 +140,20 @@ class Plan:
 
         counts = tuple(n * parts.get(dim, 1) for dim, n in enumerate(self.counts))
         return dataclasses.replace(self, results=tuple(map(local, self.results)), counts=counts)
+
+
+def is_symbolic(*shapes: Sequence[Any]) -> bool:
+    """Whether `jax.export` has left a size open."""
+    return any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape)
+
+
+def weight(shape: Sequence[Any]) -> float:
+    """The number of elements, for ranking arrays. An open size counts as large."""
+    return math.prod(2.0**20 if jax.export.is_symbolic_dim(size) else size for size in shape)
+
+
+def common_divisor(a: Any, b: Any) -> Any:
+    """The greatest common divisor, or the greatest that is certain if a size is open."""
+    if not is_symbolic((a, b)):
+        return math.gcd(a, b)
+    return b if a in (0, b) else 1

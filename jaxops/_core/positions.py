@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops._core.backend import UnsupportedError
-from jaxops._core.plan import Shard
+from jaxops._core.plan import Shard, common_divisor, is_symbolic
 from jaxops._core.stream import Stream
 from jaxops._core.wide import U32, InPack, Position, Wide
 
@@ -35,14 +35,14 @@ class Positions:
             0 if d in broadcast_dims else math.prod(whole[d + 1 :]) for d in range(len(shape))
         ]
         zero = jnp.zeros((), U32)
-        high = zero if math.prod(whole) >= 2**32 else None
+        high = zero if is_symbolic(whole) or math.prod(whole) >= 2**32 else None
         base, alignment = Wide(zero, high), 0
         for dim, size in enumerate(shape):
             if shard.counts[dim] > 1:
                 base = base.plus(
                     Wide(shard.index[dim].astype(U32), high).times(size * strides[dim])
                 )
-                alignment = math.gcd(alignment, size * strides[dim])
+                alignment = common_divisor(alignment, size * strides[dim])
         return cls(tuple(shape), tuple(strides), base, alignment)
 
     def merged(self, keep_last: bool = False) -> "Positions":
@@ -88,7 +88,7 @@ class Positions:
         opaque = dataclasses.replace(self, base=lax.optimization_barrier(self.base))
         return opaque.at(
             *(
-                _iota(size if stride else 1, [1] * dim + [-1] + [1] * (rank - dim - 1))
+                _iota(size if stride != 0 else 1, [1] * dim + [-1] + [1] * (rank - dim - 1))
                 for dim, (size, stride) in enumerate(zip(self.shape, self.strides, strict=True))
             )
         )
@@ -98,7 +98,8 @@ class Positions:
         merged = self.merged()
         if len(merged.shape) > _MAX_CUDA_RANK:
             raise UnsupportedError(
-                f"at most {_MAX_CUDA_RANK} dimensions may be split or broadcast."
+                f"at most {_MAX_CUDA_RANK} dimensions may be split or broadcast, got "
+                f"{len(merged.shape)}. Reshape the array to fewer."
             )
         # XLA fills a constant of equal words with a kernel of its own, which doubles the time of
         # a small op. With one word inverted, the usual zeros stay a constant.
@@ -108,8 +109,8 @@ class Positions:
 
 
 def _iota(size: int, shape: Sequence[int]) -> Any:
-    if size <= 2**32:
-        return lax.iota(U32, size).reshape(shape if size else [max(n, 0) for n in shape])
+    if is_symbolic([size]) or size <= 2**32:
+        return lax.iota(U32, size).reshape(shape if size != 0 else [max(n, 0) for n in shape])
     grid = (-(-size // 2**16), 2**16)
     major, minor = (
         lax.broadcasted_iota(U32, grid, d).ravel()[:size].reshape(shape) for d in (0, 1)

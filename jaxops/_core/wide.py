@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -9,9 +10,9 @@ U32 = np.uint32
 MASK32 = 2**32 - 1
 
 
-def high_product(constant: int, x: Any) -> Any:
+def high_product(constant: Any, x: Any) -> Any:
     """The high word of `constant * x`, from 16-bit limbs: kernels have no `lax.mulhi`."""
-    c_low, c_high = U32(constant & 0xFFFF), U32(constant >> 16)
+    c_low, c_high = constant & U32(0xFFFF), constant >> U32(16)
     x_low, x_high = x & U32(0xFFFF), x >> U32(16)
     middle = c_high * x_low + ((c_low * x_low) >> U32(16))
     carry = (c_low * x_high + (middle & U32(0xFFFF))) >> U32(16)
@@ -31,11 +32,15 @@ class Wide(NamedTuple):
         return Wide(low, self.high + other.high + jnp.where(low < other.low, U32(1), U32(0)))
 
     def times(self, constant: int) -> "Wide":
-        c_low, c_high = constant & MASK32, constant >> 32
-        low = self.low * U32(c_low)
+        c_low: Any
+        if jax.export.is_symbolic_dim(constant):
+            c_low, c_high = jnp.asarray(constant).astype(U32), U32(0)  # JAX's sizes are int32.
+        else:
+            c_low, c_high = U32(constant & MASK32), U32(constant >> 32)
+        low = self.low * c_low
         if self.high is None:
             return Wide(low)
-        high = high_product(c_low, self.low) + self.low * U32(c_high) + self.high * U32(c_low)
+        high = high_product(c_low, self.low) + self.low * c_high + self.high * c_low
         return Wide(low, high)
 
     def shifted_right(self, bits: int) -> "Wide":

@@ -22,7 +22,7 @@ def same_or_float32(x: jax.Array | None, dtype: Any) -> jax.Array | None:
 def row_vector(x: jax.Array | None, dtype: Any) -> jax.Array | None:
     """An operand as `RowVector::read` takes it."""
     if x is not None and x.size >= 2**31:
-        raise UnsupportedError(f"a bias must have under 2**31 elements, got {x.size}.")
+        raise UnsupportedError(f"a bias must have under 2**31 elements, got {x.size}. Split it.")
     return same_or_float32(x, dtype)
 
 

@@ -15,7 +15,7 @@ from jaxops._core.backend import Backend
 from jaxops._core.dropout import Rule
 from jaxops._core.kernel import Kernel
 from jaxops._core.op import Op
-from jaxops._core.plan import Options, Result, Split
+from jaxops._core.plan import Options, Result, Split, is_symbolic
 from jaxops._core.stream import Stream, make_stream
 from jaxops._core.wide import MASK32, U32
 from jaxops._ops.attention_dropout import cuda, pallas, xla
@@ -161,7 +161,7 @@ def _start(start: Any, shape: Sequence[int]) -> list[Any]:
             raise TypeError(f"start must hold integer scalars, got {first!r}. Pass positions.")
         if isinstance(first, jax.core.Tracer):
             words.append(first.astype(U32))
-        elif 0 <= int(first) <= 2**32 - max(size, 1):
+        elif 0 <= int(first) <= 2**32 - (1 if is_symbolic([size]) else max(size, 1)):
             words.append(U32(int(first)))
         else:
             raise ValueError(

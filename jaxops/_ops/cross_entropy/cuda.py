@@ -3,9 +3,10 @@
 import jax
 import jax.numpy as jnp
 
-from jaxops._core import extension, rowwise
+from jaxops._core import extension
 from jaxops._core.elementwise.cuda import same_or_float32
 from jaxops._core.plan import Shard
+from jaxops._core.rowwise.cuda import check_rows
 from jaxops._ops.cross_entropy.xla import own_classes
 
 
@@ -38,7 +39,7 @@ def backward(
 
 
 def _operands(shard: Shard, scores: jax.Array, labels: jax.Array) -> dict[str, jax.Array | None]:
-    rowwise.check_cuda(scores)
+    check_rows(scores)
     if labels.dtype == jnp.int32:
         return dict(scores=scores, labels=own_classes(shard, labels, scores.shape[-1]))
     return dict(scores=scores, labels=same_or_float32(labels, scores.dtype))

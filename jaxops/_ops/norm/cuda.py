@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._core import extension, rowwise
+from jaxops._core import extension
 from jaxops._core.elementwise.cuda import row_vector
 from jaxops._core.plan import Shard
 from jaxops._core.positions import Positions
+from jaxops._core.rowwise.cuda import check_rows
 from jaxops._core.stream import Stream
 from jaxops._ops.norm import rows, xla
 
@@ -33,7 +34,7 @@ def forward(
     shift: jax.Array | None,
     **attributes: Any,
 ) -> list[jax.Array]:
-    rowwise.check_cuda(x, residual)
+    check_rows(x, residual)
     dropout, layout = _dropout(shard, stream, rate)
     vectors = dict(bias=bias, scale=scale, shift=shift)
     operands = dict(dropout, x=x, residual=residual)
@@ -57,7 +58,7 @@ def backward(
     dtotal: jax.Array | None,
     centred: bool,
 ) -> list[jax.Array]:
-    rowwise.check_cuda(total)
+    check_rows(total)
     dropout, layout = _dropout(shard, stream, rate)
     scale = row_vector(scale, dnormed.dtype)
     row_means = None

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxops._core.dropout import Rule
 from jaxops._core.plan import Shard
 from jaxops._core.positions import Positions
-from jaxops._core.rowwise import Tile, map_rows
+from jaxops._core.rowwise.tiles import Tile, map_rows
 from jaxops._core.stream import Stream
 from jaxops._ops.norm import rows, xla
 

@@ -61,7 +61,10 @@ def for_split_rows(definition: Implementation) -> Callable[[Implementation], Imp
     def decorate(kernel: Implementation) -> Implementation:
         @functools.wraps(kernel)
         def choose(shard: Shard, **arguments: Any) -> Sequence[jax.Array]:
-            return (definition if shard.counts[-1] > 1 else kernel)(shard, **arguments)
+            if shard.counts[-1] == 1:
+                return kernel(shard, **arguments)
+            shard.fall_back("its rows are sharded. Keep the last dimension whole on each device.")
+            return definition(shard, **arguments)
 
         return choose
 

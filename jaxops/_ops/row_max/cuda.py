@@ -2,10 +2,11 @@
 
 import jax
 
-from jaxops._core import extension, rowwise
+from jaxops._core import extension
 from jaxops._core.plan import Shard
+from jaxops._core.rowwise.cuda import check_rows
 
 
 def row_max(shard: Shard, *, x: jax.Array) -> list[jax.Array]:
-    rowwise.check_cuda(x)
+    check_rows(x)
     return [extension.call("row_max", dict(y=shard.results[0]), dict(x=x))["y"]]

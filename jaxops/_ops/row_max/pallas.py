@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._core.plan import Shard
-from jaxops._core.rowwise import Tile, map_rows
+from jaxops._core.rowwise.tiles import Tile, map_rows
 
 
 def row_max(shard: Shard, *, x: jax.Array) -> list[jax.Array]:

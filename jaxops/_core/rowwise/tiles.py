@@ -1,4 +1,4 @@
-"""What row-wise ops share: the Pallas launcher, and the limit of the CUDA skeleton."""
+"""The Pallas launcher of row-wise ops."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxops._core import checks, pallas
+from jaxops._core import pallas
 from jaxops._core.backend import UnsupportedError
 from jaxops._core.plan import Shard
 
@@ -18,7 +18,6 @@ _TILE_ELEMENTS = 2**17
 _TILE_WIDTH = 2048
 _MAX_TILE_HEIGHT = 256
 _MAX_TPU_ROW = 32768  # eight whole rows of each operand must fit the vector memory
-_MAX_CUDA_ROW = 2**30
 
 
 class Tile(NamedTuple):
@@ -27,13 +26,6 @@ class Tile(NamedTuple):
     row: jax.Array
     column: jax.Array
     inside: jax.Array
-
-
-def check_cuda(main: jax.Array, *others: jax.Array | None) -> None:
-    """States the limits of `cuda/common/rowwise.cuh`."""
-    checks.kernel_floats(main, *others)
-    if main.shape[-1] > _MAX_CUDA_ROW:
-        raise UnsupportedError(f"a row may have 2**30 elements, got {main.shape[-1]}.")
 
 
 def map_rows(

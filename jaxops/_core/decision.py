@@ -1,0 +1,50 @@
+"""Why one call of a kernel takes its backend."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from jaxops._core import choices, extension
+from jaxops._core.backend import Backend
+from jaxops._core.plan import Plan, weight
+
+
+@dataclasses.dataclass
+class Decision:
+    """Gathers the reasons while a call is lowered, and reports them if that is for a GPU."""
+
+    op: str
+    plan: Plan
+    platform: str
+    avals: Sequence[Any]  # of the operands and results
+    limits: list[str] = dataclasses.field(default_factory=list)  # of the backends passed over
+    _fell_back: bool = False
+
+    def settle(self, backend: Backend, reason: str | None = None) -> None:
+        """Reports the backend that takes the call."""
+        if self._fell_back or self.platform != "cuda":
+            return
+        if reason or self.plan.backend:
+            named = "the call or JAXOPS_BACKEND names it."
+            self._report(backend, reason or self.plan.reason or named)
+        elif problem := extension.problem():  # which has had its own warning
+            self._report(backend, problem, fallback=backend == "xla", warn=False)
+        elif self.limits:
+            self._report(backend, self.limits[0], fallback=backend == "xla")
+        else:
+            self._report(backend, "a CUDA kernel takes the call.")
+
+    def fall_back(self, reason: str) -> None:
+        """Reports that a backend's function has done the work without its kernel."""
+        self._fell_back = True
+        if self.platform == "cuda":
+            self._report("xla", reason, fallback=True, warn=self.plan.backend is None)
+
+    def _report(
+        self, backend: Backend, reason: str, *, fallback: bool = False, warn: bool = True
+    ) -> None:
+        main = max(self.avals, key=lambda aval: weight(aval.shape))
+        operand = f"{main.dtype}[{','.join(map(str, main.shape))}]"
+        choices.record(choices.Choice(self.op, operand, backend, reason, fallback))
+        if fallback and warn:
+            choices.warn_of_fallback(self.op.removesuffix("_backward"), reason)

@@ -1,0 +1,68 @@
+"""One small call of each op, as `f(x, backend)`, for the tests of what all of them must do."""
+
+import jax.numpy as jnp
+import numpy as np
+
+import jaxops
+from jaxops import sparsify
+from tests.helpers import normal
+
+KEY = np.uint32([0, 5])
+X = normal(0, (4, 24))
+VECTOR = normal(1, 24)
+
+
+def labels(x):
+    """The first of every three rows is ignored."""
+    rows = jnp.arange(x.shape[0])
+    return jnp.where(rows % 3 == 0, -100, rows * 5 % 24)
+
+
+def heads(x):
+    return x.reshape(x.shape[0], 3, 1, 8)
+
+
+def layer_norm(x, backend):
+    args = KEY, x, x.sum(0), 2 * x, x.mean(0) + 1, VECTOR, 0.3
+    normed, total = jaxops.dropout_add_layer_norm(*args, backend=backend)
+    return normed * total
+
+
+DIFFERENTIABLE = {
+    "dropout": lambda x, backend: jaxops.dropout(KEY, x, 0.3, backend=backend),
+    "bias_dropout_add": lambda x, backend: jaxops.bias_dropout_add(
+        KEY, x, x.sum(0), x * x, 0.3, backend=backend
+    ),
+    "apply_dropout_mask": lambda x, backend: jaxops.apply_dropout_mask(
+        x, x > 0, 0.3, backend=backend
+    ),
+    "bias_activation": lambda x, backend: jaxops.bias_activation(
+        x, x.sum(0), "silu", backend=backend
+    ),
+    "bias_activation_dropout": lambda x, backend: jaxops.bias_activation_dropout(
+        KEY, x, VECTOR, 0.3, backend=backend
+    ),
+    "layer_norm": layer_norm,
+    "rms_norm": lambda x, backend: jaxops.dropout_add_rms_norm(
+        None, x, None, None, VECTOR, 0, backend=backend
+    )[0],
+    "softmax_cross_entropy": lambda x, backend: jaxops.softmax_cross_entropy(
+        x, labels(x), z_loss=0.1, label_smoothing=0.1, backend=backend
+    ),
+    "cross_entropy": lambda x, backend: jaxops.cross_entropy(
+        x * x + 0.1, labels(x), backend=backend
+    ),
+    "attention_dropout": lambda x, backend: jaxops.attention_dropout(
+        KEY, heads(x), 0.3, backend=backend
+    ),
+    "math": lambda x, backend: jaxops.math.tanh(x, backend=backend),
+    "row_max": lambda x, backend: jaxops.math.row_max(x, backend=backend),
+}
+
+OTHERS = {
+    "dropout_mask": lambda x, backend: jaxops.dropout_mask(KEY, x.shape, 0.3, backend=backend),
+    "bernoulli": lambda x, backend: jaxops.bernoulli(KEY, jnp.abs(x), backend=backend),
+    "zero_below": lambda x, backend: sparsify.zero_below(x, 0.5, backend=backend),
+    "top_k": lambda x, backend: sparsify.top_k(x, 5, backend=backend),
+    "threshold": lambda x, backend: sparsify.threshold(x, 1.5, 30, backend=backend),
+}

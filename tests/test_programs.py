@@ -1,0 +1,232 @@
+"""What a user can learn of a whole program: fallbacks, `explain`, checkpoints, caches, exports."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import export
+from jax.sharding import AxisType
+
+import jaxops
+from tests import every_op, reference
+from tests.every_op import KEY, X
+from tests.helpers import assert_equal, custom_calls, lowered_text, normal
+from tests.rowwise import MESHES, mesh_of, put
+
+WIDE_HEADS = jax.ShapeDtypeStruct((1, 16, 2, 512), jnp.bfloat16)
+
+
+def attend(x, **options):
+    return jaxops.dot_product_attention(x, x, x, **options)
+
+
+def drop(x, **options):
+    return jaxops.dropout(KEY, x, 0.5, **options)
+
+
+def gradient(function):
+    return jax.value_and_grad(lambda x: function(x).astype(jnp.float32).sum())
+
+
+def test_a_fallback_on_a_gpu_warns_once():
+    with pytest.warns(
+        jaxops.FallbackWarning, match=r"attention .* got 512.* backend='xla'"
+    ) as seen:
+        lowered_text(gradient(attend), "cuda", WIDE_HEADS)
+        lowered_text(lambda x: attend(x, is_causal=True), "cuda", WIDE_HEADS)
+    assert len(seen) == 1
+
+
+def test_a_fallback_made_an_error_is_raised_every_time():
+    with warnings.catch_warnings(action="error", category=jaxops.FallbackWarning):
+        for _ in range(2):
+            with pytest.raises(jaxops.FallbackWarning):
+                lowered_text(lambda x: attend(x), "cuda", WIDE_HEADS)
+
+
+@pytest.mark.parametrize(
+    ("function", "platform", "x"),
+    [
+        (attend, "cpu", WIDE_HEADS),
+        (functools.partial(attend, backend="xla"), "cuda", WIDE_HEADS),
+        (jaxops.bias_activation, "cuda", X),
+        (drop, "cuda", X[:0]),
+    ],
+    ids=["cpu", "named", "fastest", "empty"],
+)
+def test_xla_by_choice_does_not_warn(function, platform, x):
+    with warnings.catch_warnings(action="error"):
+        assert custom_calls(function, platform, x) == []
+
+
+def test_a_norm_of_sharded_rows_warns(cpus):
+    x = put(mesh_of(cpus, AxisType.Explicit), X, "data", "model")
+    norm = functools.partial(every_op.DIFFERENTIABLE["rms_norm"], backend=None)
+    with pytest.warns(jaxops.FallbackWarning, match="rows are sharded"):
+        assert custom_calls(norm, "cuda", x) == []
+    assert [(choice.backend, choice.fallback) for choice in jaxops.explain(norm, x)] == [
+        ("xla", True)
+    ]
+
+
+@pytest.mark.quick
+def test_explain():
+    def model(x, *, heads):
+        x = jaxops.bias_activation(drop(drop(x)))
+        return drop(x[0], backend="pallas"), attend(heads)
+
+    choices = jaxops.explain(model, X, heads=WIDE_HEADS)
+    assert [(c.op, c.operand, c.backend, c.fallback) for c in choices] == [
+        ("dropout", "float32[4,24]", "cuda", False),
+        ("bias_activation", "float32[4,24]", "xla", False),
+        ("dropout", "float32[24]", "pallas", False),
+        ("attention", "bfloat16[1,16,2,512]", "xla", True),
+    ]
+    header, *rows = str(choices).splitlines()
+    assert header.split() == ["op", "operand", "backend", "reason"]
+    for row, reason in zip(rows, ["CUDA kernel", "as fast", "names it", "got 512"], strict=True):
+        assert reason in row
+    assert jaxops.explain(model, X, heads=WIDE_HEADS) == choices
+    with pytest.warns(jaxops.FallbackWarning):  # Explaining has not used the warning up.
+        lowered_text(attend, "cuda", WIDE_HEADS)
+
+
+def test_explain_shows_backward_kernels():
+    norm = functools.partial(every_op.layer_norm, backend=None)
+    ops = [choice.op for choice in jaxops.explain(gradient(norm), X)]
+    assert ops == ["dropout_add_norm", "dropout_add_norm_backward"]
+    assert "no kernel" in str(jaxops.explain(jnp.sin, X))
+
+
+policies = jax.checkpoint_policies
+WITH_DOTS = policies.save_from_both_policies(policies.dots_saveable, jaxops.checkpoint_policy)
+
+
+def block(x):
+    return drop(attend(jnp.tanh(x), dropout_rate=0.1, dropout_key=KEY)) ** 2
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("policy", "attentions", "dropouts"),
+    [
+        (None, 2, 3),
+        (jaxops.checkpoint_policy, 1, 3),
+        (WITH_DOTS, 1, 3),
+        (policies.save_only_these_names("jaxops_dropout"), 2, 2),
+    ],
+    ids=["none", "ours", "with-dots", "by-name"],
+)
+def test_a_checkpoint_policy_spares_a_kernel_its_second_run(policy, attentions, dropouts):
+    def layers(x):
+        step = jax.checkpoint(block, policy=policy)
+        return jax.lax.scan(lambda x, _: (step(x), None), x, length=2)[0]
+
+    x = jax.ShapeDtypeStruct((1, 16, 2, 64), jnp.bfloat16)
+    jaxpr = jax.make_jaxpr(gradient(layers))(x)
+    assert (count(jaxpr, "jaxops_attention"), count(jaxpr, "jaxops_dropout")) == (
+        attentions,
+        dropouts,
+    )
+
+
+def count(jaxpr, name):
+    """How often a primitive is bound. A lowered program would show a shared function only once."""
+    inner = (value for eqn in jaxpr.eqns for value in eqn.params.values() if hasattr(value, "eqns"))
+    own = sum(eqn.primitive.name == name for eqn in jaxpr.eqns)
+    return own + sum(count(value, name) for value in inner)
+
+
+def test_the_checkpoint_policy_keeps_the_gradient():
+    x = normal(0, (1, 16, 2, 64), jnp.bfloat16)
+    saving = jax.checkpoint(block, policy=jaxops.checkpoint_policy)
+    actual, expected = (jax.jit(gradient(f))(x)[1].astype(np.float32) for f in (saving, block))
+    np.testing.assert_allclose(actual, expected, atol=2**-6 * np.abs(expected).max())
+
+
+CACHED = """
+import json, jax, numpy as np, jaxops
+jax.config.update("jax_num_cpu_devices", 2)
+events = []
+jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+mesh = jax.sharding.Mesh(jax.devices(), "data")
+x = jax.device_put(-np.ones((2, 8), np.float32), jax.NamedSharding(mesh, jax.P("data")))
+values = []
+for slope in 0.25, 0.5:
+    options = dict(negative_slope=slope, backend="pallas")
+    op = lambda x: jaxops.bias_activation(x, None, "leaky_relu", **options)
+    values.append(np.asarray(jax.jit(op)(x)).max().item())
+print(json.dumps([values, sum(event.endswith("cache_hits") for event in events)]))
+"""
+
+
+@pytest.mark.quick
+def test_the_persistent_cache_on_an_auto_mesh(tmp_path):
+    """The two calls differ only in a parameter that the partitioning callback holds."""
+    settings = dict(
+        JAX_PLATFORMS="cpu",
+        JAX_COMPILATION_CACHE_DIR=str(tmp_path),
+        JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
+        JAX_REMOVE_CUSTOM_PARTITIONING_PTR_FROM_CACHE_KEY="1",
+    )
+    for hits in 0, 2:
+        output = subprocess.check_output([sys.executable, "-c", CACHED], env=os.environ | settings)
+        assert json.loads(output) == [[-0.25, -0.5], hits]
+
+
+BATCH = jax.ShapeDtypeStruct(export.symbolic_shape("b, 24"), np.float32)
+SYMBOLIC = every_op.DIFFERENTIABLE | {
+    name: every_op.OTHERS[name] for name in ("dropout_mask", "bernoulli", "zero_below")
+}
+SYMBOLIC["time-major"] = lambda x, backend: drop(x.T, backend=backend)
+SYMBOLIC["attention"] = lambda x, backend: attend(
+    every_op.heads(x), is_causal=True, dropout_rate=0.3, dropout_key=KEY, backend=backend
+)
+
+
+@pytest.mark.parametrize("name", SYMBOLIC)
+def test_export_with_a_symbolic_batch(cpus, name):
+    function = functools.partial(SYMBOLIC[name], backend=None)
+    function = jax.jit(function if name in every_op.OTHERS else gradient(function))
+    exported = export.export(function, platforms=["cpu"])(BATCH)
+    close = functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-5)
+    for x in X[:1], X:
+        jax.tree.map(close, exported.call(x), function(x))
+
+
+def test_a_symbolic_batch_falls_back_on_a_gpu():
+    with pytest.warns(jaxops.FallbackWarning, match="symbolic"):
+        exported = export.export(jax.jit(drop), platforms=["cuda"])(BATCH)
+    assert "custom_call @jaxops" not in exported.mlir_module()
+    assert jaxops.export_checks(drop, BATCH) == []
+
+
+def test_export_checks_admit_the_kernels():
+    function = jax.jit(gradient(functools.partial(every_op.layer_norm, backend=None)))
+    with pytest.raises(ValueError, match="jaxops_dropout_add_norm"):
+        export.export(function, platforms=["cuda"])(X)
+    checks = jaxops.export_checks(function, X)
+    exported = export.export(function, platforms=["cpu", "cuda"], disabled_checks=checks)(X)
+    assert "custom_call @jaxops_dropout_add_norm_backward" in exported.mlir_module()
+    close = functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-5)
+    jax.tree.map(close, exported.call(X), function(X))
+
+
+@MESHES
+def test_export_on_a_mesh(cpus, kind):
+    x = put(mesh_of(cpus, kind), X, "data", "model")
+    checks = jaxops.export_checks(drop, x)
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        exporter = export.export(jax.jit(drop), platforms=["cpu", "cuda"], disabled_checks=checks)
+        exported = exporter(x)
+    explicit = kind == AxisType.Explicit
+    assert ("custom_call @jaxops_dropout" in exported.mlir_module()) == explicit
+    assert ["Make the axes Explicit" in str(w.message) for w in seen] == [True] * (not explicit)
+    assert_equal(exported.call(x), reference.dropout(5, X, 0.5))
