@@ -310,7 +310,7 @@ def test_arguments_mean_what_they_do_in_jax_nn(cpus, batched):
         np.testing.assert_allclose(a, b, atol=1e-5)
 
 
-def test_forward_mode_works_with_xla_and_is_refused_elsewhere(cpus):
+def test_forward_mode(cpus):
     (query, *rest, dout), options = problem((1, 9, 40, 2, 2, 8), np.float32)
     tangent = normal(9, query.shape)
 
@@ -323,9 +323,9 @@ def test_forward_mode_works_with_xla_and_is_refused_elsewhere(cpus):
         return jax.jit(lambda: jax.jvp(attend, (query,), (tangent,))[1])()
 
     dquery = expected((query, *rest, dout), options)["dquery"]
-    np.testing.assert_allclose(np.vdot(derivative("xla"), dout), np.vdot(dquery, tangent), 1e-4)
-    with pytest.raises(TypeError, match="forward-mode"):
-        derivative(None)
+    for backend in "xla", None:
+        found = np.vdot(derivative(backend), dout)
+        np.testing.assert_allclose(found, np.vdot(dquery, tangent), 1e-4)
 
 
 @pytest.mark.parametrize("backend", [None, "xla"])
@@ -348,6 +348,7 @@ def test_memory_is_linear_in_length(backend):
         ("tpu", np.float32, 20, ["tpu_custom_call"] * 4),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*the head size must be:jaxops.FallbackWarning")
 def test_what_the_default_backend_lowers_to(platform, dtype, size, kernels):
     shape, options = EVERYWHERE["everything"]
     options = options | dict(segments=2, broadcast_dropout=size == 20)
