@@ -189,8 +189,10 @@ class Checkpoint:
         """Writes `model` with this checkpoint's tokenizer, for this class or for Transformers."""
         settings = self.settings | dataclasses.asdict(model.config)
         settings |= {field: "float32" for field in ("dtype", "torch_dtype") if field in settings}
+        # safetensors writes an array's memory as it lies, and reads it back as rows.
         tensors = {
-            f"transformer.{name}": np.asarray(p[...]) for name, p in _parameters(model).items()
+            f"transformer.{name}": np.ascontiguousarray(p[...])
+            for name, p in _parameters(model).items()
         }
         (folder / CONFIG).write_text(json.dumps(settings, indent=2) + "\n")
         (folder / TOKENIZER).write_text(self._tokenizer_json, "utf-8")
@@ -201,7 +203,7 @@ class Checkpoint:
         if not path.parent.is_dir():
             try:
                 path = Path(huggingface_hub.hf_hub_download(self.name, file))
-            except (OSError, ValueError) as error:
+            except Exception as error:  # A broken transfer raises whatever the HTTP library does.
                 raise SystemExit(
                     f"error: {self.name} is not a folder, and the Hugging Face Hub gave no {file} "
                     f"for that name: {_first_line(error)}"
@@ -214,7 +216,10 @@ class Checkpoint:
         try:
             return parse(path)
         except Exception as error:  # tokenizers raises no narrower type before 1.0.
-            raise SystemExit(f"error: cannot read {path}: {_first_line(error)}") from None
+            raise SystemExit(
+                f"error: cannot read {path}: {_first_line(error)}. If it was cut off, delete it "
+                "and download it again"
+            ) from None
 
 
 def _tokenizer(path: Path) -> Any:
@@ -238,4 +243,4 @@ def _parameters(model: GPT2) -> dict[str, Any]:
 
 
 def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+    return str(error).strip().partition("\n")[0] or type(error).__name__

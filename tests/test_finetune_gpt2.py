@@ -170,6 +170,15 @@ def test_saving_gives_back_the_tensors_that_were_loaded(dtype, folder, tmp_path)
     assert Checkpoint(str(tmp_path)).config.attn_pdrop == 0.25
 
 
+def test_column_major_weights_are_saved_as_they_are(folder, tmp_path):
+    checkpoint = Checkpoint(str(folder))
+    model = checkpoint.load(jnp.float32)
+    nnx.update(model, jax.tree.map(np.asfortranarray, nnx.state(model, nnx.Param)))
+    checkpoint.save(model, tmp_path)
+    tensors = {f"transformer.{name}": x for name, x in tiny_tensors().items()}
+    assert_equal(safetensors.numpy.load_file(tmp_path / "model.safetensors"), tensors)
+
+
 def refusal(*arguments):
     with pytest.raises(SystemExit, match=r"\Aerror: .*\Z") as caught:
         finetune_gpt2.main([*SMALL, *map(str, arguments)])
@@ -215,6 +224,25 @@ def test_a_bad_folder_gets_one_line(file, content, message, folder, text):
     if content is not None:
         (folder / file).write_text(json.dumps(content))
     assert message in refusal(text, "--model", folder)
+
+
+@pytest.mark.parametrize("length", [0, 5, 100, -1])
+def test_weights_that_were_cut_off_get_one_line(length, folder, text):
+    weights = folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:length])
+    message = refusal(text, "--model", folder)
+    assert f"cannot read {weights}" in message and "download it again" in message
+
+
+def test_a_download_that_breaks_off_gets_one_line(folder, text, monkeypatch):
+    def download(name, file):
+        if file == "model.safetensors":
+            raise RuntimeError("peer closed connection\nwithout sending the complete body")
+        return folder / file
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    message = refusal(text, "--model=some/model")
+    assert "model.safetensors" in message and message.endswith("peer closed connection")
 
 
 def test_an_unknown_model_gets_one_line(text, monkeypatch):
