@@ -6,8 +6,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.measure import Record
-from benchmarks.report import speed
+from benchmarks.measure import Record, speed
 
 STYLE = {
     "axes.spines.right": False,

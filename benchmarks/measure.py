@@ -137,3 +137,12 @@ def _attempt(action: Callable[..., Record], *args: Any) -> Record:
         return {"unavailable": str(error)}
     except Exception as error:
         return {"error": f"{type(error).__name__}: {error}"[:500]}
+
+
+def speed(case: Record, ms: float, copy_speed: float) -> tuple[float, str] | None:
+    """The speed of a variant and its unit, if the case says how much work it is."""
+    if case["flops"]:
+        return case["flops"] / ms / 1e9, " TFLOP/s"
+    if case["bytes"]:
+        return 100 * case["bytes"] / ms / copy_speed, "%"
+    return None

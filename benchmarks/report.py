@@ -5,19 +5,10 @@ import json
 from pathlib import Path
 
 from benchmarks import suites
-from benchmarks.measure import Record
+from benchmarks.measure import Record, speed
 
 START = "<!-- Results start. The benchmarks' `--report` writes them. -->"
 END = "<!-- Results end. -->"
-
-
-def speed(case: Record, ms: float, copy_speed: float) -> tuple[float, str] | None:
-    """The speed of a variant and its unit, if the case says how much work it is."""
-    if case["flops"]:
-        return case["flops"] / ms / 1e9, " TFLOP/s"
-    if case["bytes"]:
-        return 100 * case["bytes"] / ms / copy_speed, "%"
-    return None
 
 
 def terminal_lines(case: Record, copy_speed: float) -> str:
