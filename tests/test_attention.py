@@ -323,8 +323,8 @@ def test_forward_mode(cpus):
         return jax.jit(lambda: jax.jvp(attend, (query,), (tangent,))[1])()
 
     dquery = expected((query, *rest, dout), options)["dquery"]
-    for backend in "xla", None:
-        found = np.vdot(derivative(backend), dout)
+    for name in "xla", None:
+        found = np.vdot(derivative(name), dout)
         np.testing.assert_allclose(found, np.vdot(dquery, tangent), 1e-4)
 
 

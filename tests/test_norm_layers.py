@@ -77,3 +77,12 @@ def test_dtype_is_that_of_the_normed_output(dtype):
         ),
     ):
         assert (normed.dtype, total.dtype) == (dtype or x.dtype, jnp.float32)
+
+
+@pytest.mark.parametrize("name", ["DropoutAddLayerNorm", "DropoutAddRMSNorm"])
+def test_nnx_broadcasts_the_mask_as_dropout_does(name):
+    layer = getattr(jaxops.nnx, name)(16, 0.5, rngs=nnx.Rngs(0))
+    layer.broadcast_dims = (0,)
+    normed, total = layer(X, RESIDUAL, input_bias=BIAS, rngs=jax.random.key(7))
+    close(total, 2 * (X + BIAS) * reference.dropout_mask(7, (1, 16), 0.5) + RESIDUAL)
+    close(normed, getattr(nnx, name.removeprefix("DropoutAdd"))(16, rngs=nnx.Rngs(0))(total))

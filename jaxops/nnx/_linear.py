@@ -54,12 +54,16 @@ class LinearActivation(nnx.Linear):
     ) -> jax.Array:
         """Applies the layer. `deterministic` and `rngs` override those of its `dropout`."""
         product, bias = _product_and_bias(self, inputs, out_sharding)
-        key, rate = None, 0.0
-        if self.dropout and self.dropout.rate and not is_deterministic(self.dropout, deterministic):
-            key, rate = next_key(self.dropout, rngs), self.dropout.rate
-        return jaxops.bias_activation_dropout(
-            key, product, bias, rate, self.activation, negative_slope=self.negative_slope
-        )
+        activation: Any = dict(activation=self.activation, negative_slope=self.negative_slope)
+        dropout = self.dropout
+        if not dropout or not dropout.rate or is_deterministic(dropout, deterministic):
+            return jaxops.bias_activation(product, bias, **activation)
+        key = next_key(dropout, rngs)
+        if not dropout.broadcast_dims:
+            return jaxops.bias_activation_dropout(key, product, bias, dropout.rate, **activation)
+        activated = jaxops.bias_activation(product, bias, **activation)
+        dims = tuple(dropout.broadcast_dims)
+        return jaxops.dropout(key, activated, dropout.rate, broadcast_dims=dims)
 
 
 def _product_and_bias(

@@ -47,7 +47,12 @@ class _DropoutAddNorm(nnx.Dropout):
         key = next_key(self, rngs) if drops else None
         dtype = x.dtype if self.dtype is None else self.dtype
         x = x.astype(jnp.promote_types(x.dtype, dtype))
-        normed, total = self._apply(key, x, input_bias, residual, self.rate if drops else 0)
+        rate = self.rate if drops else 0
+        if drops and self.broadcast_dims:  # The norm's kernels draw for every element.
+            x = jaxops.bias_dropout_add(None, x, input_bias, None, 0)
+            x = jaxops.dropout(key, x, rate, broadcast_dims=tuple(self.broadcast_dims))
+            input_bias, rate = None, 0
+        normed, total = self._apply(key, x, input_bias, residual, rate)
         return normed.astype(dtype), total
 
     def _apply(self, key: Any, x: Any, bias: Any, residual: Any, rate: float) -> Any:
