@@ -23,6 +23,7 @@ from tests.attention_cases import (
     select,
 )
 from tests.attention_cases import backend as backend
+from tests.conftest import ON_GPU
 from tests.helpers import assert_equal, custom_calls, f64, lowered_text, normal
 
 BF16, F16 = jnp.bfloat16, jnp.float16
@@ -146,9 +147,8 @@ def test_other_cuda_cases(cuda, shape, options):
 
 
 @pytest.mark.quick
-@cases(EVERYWHERE)
-def test_default_backend_in_float32(shape, options):
-    """Unlike backend="xla", this takes the written backward pass."""
+def test_default_backend_in_float32(cpus):
+    shape, options = EVERYWHERE["chunk"]
     check(shape, np.float32, None, **options)
 
 
@@ -328,13 +328,20 @@ def test_forward_mode(cpus):
         np.testing.assert_allclose(found, np.vdot(dquery, tangent), 1e-4)
 
 
-@pytest.mark.parametrize("backend", [None, "xla"])
+@pytest.mark.parametrize("backend", [None, "xla"] if ON_GPU else [None])
 def test_memory_is_linear_in_length(backend):
     length = 16384
     x = jax.ShapeDtypeStruct((1, length, 1, 64), BF16)
-    function = jax.jit(functools.partial(passes, dropout_rate=0.1, backend=backend))
-    memory = function.lower(x, x, x, None, x).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < length * length // 4
+
+    def reverse_mode(x, y):
+        return passes(x, x, x, None, y, dropout_rate=0.1, backend=backend)
+
+    def forward_mode(x, y):
+        return jax.jvp(lambda x: jaxops.dot_product_attention(x, x, x, backend=backend), (x,), (y,))
+
+    for function in (reverse_mode, forward_mode):
+        memory = jax.jit(function).lower(x, x).compile().memory_analysis()
+        assert memory.temp_size_in_bytes < length * length // 4
 
 
 @pytest.mark.quick

@@ -55,7 +55,7 @@ def test_what_lies_beyond_the_lengths_does_not_matter(backend):
         assert_close(function(query, key, value, None, dout), expected(arrays, options))
 
 
-def test_a_traced_scale_does_not_read_the_padding():
+def test_a_traced_scale_does_not_read_the_padding(cpus):
     (query, key, value, _, dout), _ = problem((1, 6, 6, 1, 1, 8), np.float32)
 
     @jax.jit
@@ -100,10 +100,11 @@ def test_hidden_tiles_are_skipped(backend, by):
     assert_close(*({name: x[:, :256] for name, x in both.items()} for both in (actual, wanted)))
 
 
-def test_local_and_global_layers_share_a_scan():
-    arrays, options = problem((1, 20, 20, 2, 1, 8), np.float32, is_causal=True)
+def test_local_and_global_layers_share_a_scan(backend):
+    arrays, options = problem((1, 20, 20, 2, 1, 8), finest(backend), is_causal=True)
+    layer = functools.partial(passes, *arrays, **options, backend=backend)
     windows = np.int32([3, 2**31 - 1, -5])
-    results = jax.lax.map(lambda w: passes(*arrays, **options, local_window_size=(w, 9)), windows)
+    results = jax.lax.map(lambda w: layer(local_window_size=(w, 9)), windows)
     for i, window in enumerate((3, None, 0)):
         wanted = expected(arrays, options | dict(local_window_size=(window, 9)))
         assert_close({name: x[i] for name, x in results.items()}, wanted)
@@ -118,13 +119,12 @@ def test_a_row_that_sees_only_its_sink():
 
 
 @pytest.mark.parametrize("shape", [(8, 16), (16,)])
-def test_inputs_without_a_length_mean_what_they_do_in_jax_nn(shape):
+def test_inputs_without_a_length_mean_what_they_do_in_jax_nn(cpus, shape):
     inputs = np.random.default_rng(0).standard_normal((3, *shape), np.float32)
-    with jax.default_matmul_precision("highest"):
-        ours, theirs = (
-            jax.jit(functools.partial(m.dot_product_attention, return_residual=True))(*inputs)
-            for m in (jaxops, jax.nn)
-        )
+    ours, theirs = (
+        jax.jit(functools.partial(m.dot_product_attention, return_residual=True))(*inputs)
+        for m in (jaxops, jax.nn)
+    )
     for a, b in zip(ours, theirs, strict=True):
         assert a.shape == b.shape
         np.testing.assert_allclose(a, b, atol=1e-5)

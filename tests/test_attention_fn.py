@@ -12,7 +12,7 @@ import jaxops.linen
 import jaxops.nnx
 from tests import attention_reference as reference
 from tests.attention_cases import KEY, SEED, expected, problem
-from tests.helpers import normal, value_and_gradients
+from tests.helpers import lowered_text, normal, value_and_gradients
 from tests.training_models import assert_close
 
 pytestmark = pytest.mark.usefixtures("cpus", "quick_compiles")
@@ -89,6 +89,12 @@ def test_sown_weights_are_those_of_flax_and_the_mask_is_that_of_the_kernels():
     ours, stock = map(nnx.jit(call), layers)
     assert jax.tree.leaves(ours[1])[0].shape == (2, 3, 4, 9, 9)
     assert_close(ours, stock)
+
+
+def test_stored_weights_warn_on_a_gpu():
+    attend = functools.partial(jaxops.linen.attention_fn, einsum_dot_general=jax.lax.dot_general)
+    with pytest.warns(jaxops.FallbackWarning, match="sow_weights and custom products"):
+        lowered_text(attend, "cuda", X, X, X)
 
 
 def test_stored_weights_take_every_option():

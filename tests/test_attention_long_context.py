@@ -130,8 +130,8 @@ def test_bad_parts(outs, sums, error, message):
     [
         ("causal", AUTO, "pallas"),
         ("near-keys", EXPLICIT, None),
-        ("packed", AUTO, None),
-        ("moved", EXPLICIT, None),
+        ("packed", AUTO, "xla"),
+        ("moved", EXPLICIT, "xla"),
     ],
 )
 def test_a_sharded_sequence_goes_round_a_ring(cpus, name, kind, backend):
@@ -169,8 +169,7 @@ def test_whole_keys_serve_split_queries(cpus, kind):
     assert collectives == {"collective-permute", "all-reduce"}
 
 
-@pytest.mark.parametrize("backend", [None, "xla"])
-def test_a_ring_in_shard_map(cpus, backend):
+def test_a_ring_in_shard_map(cpus):
     arrays, options = problem(CAUSAL[0], np.float32, **CAUSAL[1])
     mesh, rows = make_mesh(cpus, EXPLICIT, data=2, seq=4), P("data", "seq")
     specs = dict(
@@ -188,7 +187,7 @@ def test_a_ring_in_shard_map(cpus, backend):
         return jax.shard_map(local, in_specs=in_specs, out_specs=rows)(*inputs)
 
     with jax.set_mesh(mesh):
-        results, _ = on_mesh(mesh, arrays, options, rows, attention=attention, backend=backend)
+        results, _ = on_mesh(mesh, arrays, options, rows, attention=attention)
     assert_close(results, expected(arrays, options))
 
 

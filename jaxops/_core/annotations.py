@@ -7,6 +7,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
 
+from jaxops._core import partition
+
 
 def splits_a_dimension(ctx: mlir.LoweringRuleContext, size: int) -> bool:
     """Whether an argument, a result or a sharding constraint splits a dimension of this size.
@@ -15,7 +17,9 @@ def splits_a_dimension(ctx: mlir.LoweringRuleContext, size: int) -> bool:
     a callback cannot be exported and misses the compilation cache, so this says when one may pay.
     """
     module = ctx.module_context
-    if module.lowering_parameters.for_export or getattr(module.axis_context, "num_devices", 1) == 1:
+    mesh = partition.lowering_mesh(ctx)
+    several = getattr(module.axis_context, "num_devices", 1) > 1 if mesh.empty else mesh.auto_axes
+    if module.lowering_parameters.for_export or not several:
         return False
     return any(
         length == size and sdy.DimensionShardingAttr(entry).axes

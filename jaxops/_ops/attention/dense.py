@@ -8,9 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._core import checks
+from jaxops._core.backend import UnsupportedError
 from jaxops._core.dropout import Rule
+from jaxops._core.kernel import Kernel
+from jaxops._core.plan import Options, Result, Shard, Split
 from jaxops._ops.attention import scores, tiling
-from jaxops._ops.attention.problem import Problem
+from jaxops._ops.attention.problem import BATCH, HEADS, QUERIES, Problem
 from jaxops._ops.attention.scores import Limits
 from jaxops._ops.attention.tiling import Softmax
 from jaxops._ops.attention_dropout import mask as dropout_mask
@@ -18,7 +21,7 @@ from jaxops._ops.attention_dropout import mask as dropout_mask
 Einsum = Callable[[str, jax.Array, jax.Array], jax.Array]
 
 
-def weights(problem: Problem, einsum: Einsum) -> jax.Array:
+def weights(options: Options, problem: Problem, einsum: Einsum) -> jax.Array:
     """The probabilities before dropout: (batch, heads, queries, keys)."""
     query, key, _ = scores.inputs(problem).values()
     # The scale comes first, as in Flax: a quantising product would round differently without it.
@@ -29,9 +32,9 @@ def weights(problem: Problem, einsum: Einsum) -> jax.Array:
     columns = jnp.arange(key.shape[1], dtype=jnp.int32)[None, None, None, :]
     seen = scores.visible(Limits.of(problem).by_score(), part, rows, columns)
     logits, _ = scores.logits(dataclasses.replace(problem, scale=1.0), part, products, seen)
-    sinks = None if problem.sinks is None else problem.sinks[None, :, None, None]
-    _, maximum, total = Softmax.empty(logits, 0).rescaled(logits)[0].finish(sinks)
-    return tiling.probabilities(logits, maximum, total)
+    dims = BATCH, HEADS, QUERIES, None
+    operands = dict(logits=Split(logits, dims), sinks=Split(problem.sinks, (HEADS,)))
+    return _SOFTMAX(options, operands, [Result(logits.shape, logits.dtype, dims)])[0]
 
 
 def output(
@@ -53,3 +56,22 @@ def _for_each_head(problem: Problem, x: jax.Array) -> jax.Array:
     group = problem.query.shape[2] // x.shape[2]
     wide = jnp.broadcast_to(x[:, :, :, None], (*x.shape[:3], group, x.shape[3]))
     return jax.lax.collapse(wide, 2, 4)
+
+
+def _softmax(shard: Shard, *, logits: jax.Array, sinks: jax.Array | None) -> list[jax.Array]:
+    if logits.size == 0:
+        return [logits]
+    column = None if sinks is None else sinks[None, :, None, None]
+    _, maximum, total = Softmax.empty(logits, 0).rescaled(logits)[0].finish(column)
+    return [tiling.probabilities(logits, maximum, total)]
+
+
+def _refuse(shard: Shard, **operands: Any) -> list[jax.Array]:
+    raise UnsupportedError(
+        "sow_weights and custom products need all the weights, which the kernels never store. "
+        "Leave them out."
+    )
+
+
+# As a Kernel, it warns of the fallback on a GPU, and shows in `explain`.
+_SOFTMAX = Kernel("attention_weights", xla=_softmax, pallas=_refuse, cuda=_refuse)

@@ -205,4 +205,5 @@ def _differentiate(
     return _call(_BACKWARD, options, problem, types, operands, gradients=names)
 
 
-_OP = Op(_forward, _backward)
+# JAX would differentiate the definition on whole arrays, and so gather a split sequence.
+_OP = Op(_forward, _backward, always=True)

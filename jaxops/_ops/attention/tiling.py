@@ -73,7 +73,9 @@ def delta(attended: Attended, dout: jax.Array, dlse: jax.Array | None) -> jax.Ar
 
 def sink_gradient(sinks: jax.Array, attended: Attended, delta: jax.Array) -> jax.Array:
     """(heads,). A sink is a logit whose value is zero."""
-    return -(probabilities(sinks[:, None], attended.maximum, attended.total) * delta).sum((0, 2))
+    return -(probabilities(sinks[None, :, None], attended.maximum, attended.total) * delta).sum(
+        (0, 2)
+    )
 
 
 def within(lengths: jax.Array | None, x: jax.Array) -> jax.Array:

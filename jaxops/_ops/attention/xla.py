@@ -118,17 +118,14 @@ def forward(shard: Shard, problem: Problem) -> list[jax.Array]:
     sinks = None if problem.sinks is None else problem.sinks[None, :, None, None]
 
     def results(out: jax.Array, maximum: jax.Array, total: jax.Array) -> list[jax.Array]:
-        arrays = [out.swapaxes(1, 2), maximum[..., 0], total[..., 0]]
-        out, maximum, total = tiling.cropped(arrays, shard.results)
-        # Zeros already, but where JAX differentiates this, the padding's cotangent stops here.
-        return [tiling.within(problem.query_lengths, out), maximum, total]
+        return tiling.cropped([out.swapaxes(1, 2), maximum[..., 0], total[..., 0]], shard.results)
 
     if _has_no_scores(problem):
         return results(*Softmax.empty(problem.query.swapaxes(1, 2), size).finish(sinks))
     tiles = _Tiles(shard, problem)
     keys, values = _stacked(tiles.key, tiles.columns), _stacked(tiles.value, tiles.columns)
 
-    # The checkpoints keep memory linear in length when JAX differentiates this function.
+    # The checkpoints keep memory linear in length when JAX differentiates these passes.
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def attend(row: tuple[jax.Array, jax.Array]) -> Attended:
         q, query = row
@@ -166,6 +163,10 @@ def backward(
         totals = [jnp.zeros_like(getattr(problem, name)) for name in names]
     else:
         totals = _sums(_Tiles(shard, problem), attended, dout, delta, "bias" in gradients)
+        # Zeros already. But forward mode transposes this function, and the padding's tangents too
+        # may be NaN.
+        lengths = problem.query_lengths, problem.key_lengths, problem.key_lengths
+        totals[:3] = map(tiling.within, lengths, totals)
     if problem.sinks is not None and "sinks" in gradients:
         totals.append(tiling.sink_gradient(problem.sinks, attended, delta))
     return tiling.cropped(totals, shard.results)
@@ -202,6 +203,7 @@ def _sums(
     def skip(q: jax.Array, k: jax.Array) -> list[jax.Array]:
         return [jnp.zeros_like(dout, x.dtype, x.shape) for x in jax.eval_shape(terms, q, k)]
 
+    @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(totals: list[jax.Array], start: jax.Array) -> tuple[list[jax.Array], None]:
         q, k = start
         parts = lax.cond(tiles.needed(q, k), terms, skip, q, k) if tiles.dynamic else terms(q, k)
