@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import export
+from jax import P, export
 from jax.sharding import AxisType
 
 import jaxops
@@ -96,6 +96,13 @@ def test_explain():
     assert jaxops.explain(model, X, heads=WIDE_HEADS) == choices
     with pytest.warns(jaxops.FallbackWarning):  # Explaining has not used the warning up.
         lowered_text(attend, "cuda", WIDE_HEADS)
+
+
+@MESHES
+def test_explain_needs_none_of_a_meshs_devices(kind):
+    mesh = jax.sharding.AbstractMesh((4, 8), ("data", "model"), axis_types=(kind, kind))
+    x = jax.ShapeDtypeStruct(X.shape, X.dtype, sharding=jax.NamedSharding(mesh, P("data")))
+    assert [choice.backend for choice in jaxops.explain(drop, x)] == ["cuda"]
 
 
 def test_explain_shows_backward_kernels():
@@ -186,6 +193,10 @@ SYMBOLIC = every_op.DIFFERENTIABLE | {
     name: every_op.OTHERS[name] for name in ("dropout_mask", "bernoulli", "zero_below")
 }
 SYMBOLIC["time-major"] = lambda x, backend: drop(x.T, backend=backend)
+SYMBOLIC["vmap"] = lambda x, backend: jax.vmap(functools.partial(drop, backend=backend))(x)
+SYMBOLIC["bias-by-item"] = lambda x, backend: jaxops.bias_activation_dropout(
+    KEY, x.reshape(-1, 3, 8), x[:, None, :8], 0.3, backend=backend
+)
 SYMBOLIC["attention"] = lambda x, backend: attend(
     every_op.heads(x), is_causal=True, dropout_rate=0.3, dropout_key=KEY, backend=backend
 )
@@ -206,6 +217,18 @@ def test_a_symbolic_batch_falls_back_on_a_gpu():
         exported = export.export(jax.jit(drop), platforms=["cuda"])(BATCH)
     assert "custom_call @jaxops" not in exported.mlir_module()
     assert jaxops.export_checks(drop, BATCH) == []
+
+
+def test_a_symbolic_batch_on_an_explicit_mesh(cpus):
+    x = put(mesh_of(cpus, AxisType.Explicit), X, "data", "model")
+    like = jax.ShapeDtypeStruct(export.symbolic_shape("2 * b, 24"), x.dtype, sharding=x.sharding)
+    exported = export.export(jax.jit(drop), platforms=["cpu"])(like)
+    assert_equal(exported.call(x), reference.dropout(5, X, 0.5))
+
+
+def test_top_k_asks_for_a_fixed_size():
+    with pytest.raises(ValueError, match=r"must have a fixed size, got 24\*b"):
+        jax.eval_shape(lambda x: jaxops.sparsify.top_k(x, 3), BATCH)
 
 
 def test_export_checks_admit_the_kernels():

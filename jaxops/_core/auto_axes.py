@@ -47,25 +47,6 @@ def over_all_axes(
     return _on_auto_mesh(run, plan, mesh, context, *arrays)
 
 
-def device_request() -> Any:
-    """A primitive parameter that makes jit pass its devices to the lowering rule.
-
-    custom_partitioning needs them, and jit passes them only if it finds that primitive in the
-    program. It searches parameters too.
-    """
-    several = any(client.device_count() > 1 for client in backends().values())
-    return _partitioned_identity if several else None
-
-
-def _trace_partitioned_identity() -> Any:
-    identity = cp.custom_partitioning(lambda x: x)
-    identity.def_partition(None, sharding_rule="i -> i")
-    return jax.make_jaxpr(identity)(jax.ShapeDtypeStruct((1,), np.float32))
-
-
-_partitioned_identity = _trace_partitioned_identity()
-
-
 def _on_auto_mesh(
     run: Run, plan: Plan, mesh: Any, context: Any, *arrays: jax.Array
 ) -> Sequence[jax.Array]:
@@ -81,7 +62,7 @@ def _on_auto_mesh(
 
     # If no argument of the jit has a NamedSharding, the context lacks the mesh.
     known = context.abstract_mesh or (None if mesh.empty else mesh)
-    devices = context.device_assignment or _stand_ins(context.num_devices)
+    devices = _stand_ins(context.num_devices)
     context = mlir.ShardingContext(len(devices), devices, known)
     return _with_callback(run, plan, split, context, arrays)
 
@@ -97,6 +78,11 @@ def _beside_manual_axes(
     shapes, sizes = [x.shape for x in arrays], tuple(auto.values())
     devices = _stand_ins(mesh.size)
     group = devices[: math.prod(sizes)]
+    if len(set(group)) < len(group):
+        raise UnsupportedError(
+            f"lowering a kernel for Auto axes beside others needs {len(group)} devices, got "
+            f"{len(set(group))}. Make the axes Explicit."
+        )
     manual = (AxisType.Manual,) * len(mesh.shape)
     whole = Mesh(np.reshape(devices, tuple(mesh.shape.values())), mesh.axis_names, manual)
     by_axis = NamedSharding(jax.sharding.get_abstract_mesh(), PartitionSpec(*auto))
@@ -145,14 +131,9 @@ def _places(sharding: Any, shape: tuple[int, ...], devices: Sequence[Any]) -> li
 
 
 def _stand_ins(count: int) -> tuple[Any, ...]:
-    """Devices to build a mesh from, where only their number matters."""
+    """Devices to build a mesh from, where only their number matters. Some may repeat."""
     devices = max((client.devices() for client in backends().values()), key=len)
-    if len(devices) < count:
-        raise UnsupportedError(
-            f"lowering a kernel for Auto mesh axes needs the mesh's {count} devices, got "
-            f"{len(devices)}. Make the axes Explicit."
-        )
-    return tuple(devices[:count])
+    return tuple(devices[i % len(devices)] for i in range(count))
 
 
 def _with_callback(

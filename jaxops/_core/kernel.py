@@ -48,9 +48,7 @@ class Kernel:
         self._implementations = {"xla": xla, "pallas": pallas, "cuda": cuda}
         self._primitive = primitive = Primitive(f"jaxops_{name}")
         primitive.multiple_results = True
-        primitive.def_abstract_eval(
-            lambda *avals, plan, devices: partition.result_types(plan, *avals)
-        )
+        primitive.def_abstract_eval(lambda *avals, plan: partition.result_types(plan, *avals))
         primitive.def_impl(self._eager)
         ad.primitive_jvps[primitive] = self._jvp
         batching.primitive_batchers[primitive] = self._batch
@@ -106,9 +104,9 @@ class Kernel:
         self, plan: Plan, wanted: Placement | None, *arrays: jax.Array
     ) -> Sequence[jax.Array]:
         plan, aligned = partition.align(plan, wanted, *arrays)
-        return self._primitive.bind(*aligned, plan=plan, devices=auto_axes.device_request())
+        return self._primitive.bind(*aligned, plan=plan)
 
-    def _eager(self, *arrays: jax.Array, plan: Plan, devices: Any) -> Sequence[jax.Array]:
+    def _eager(self, *arrays: jax.Array, plan: Plan) -> Sequence[jax.Array]:
         # When a jit returns a value that these flags forbid, JAX runs it again eagerly: here.
         forbidden = [kind for kind in ("nan", "inf") if getattr(jax.config, f"jax_debug_{kind}s")]
         with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
@@ -143,9 +141,7 @@ class Kernel:
         results = jax.vmap(item)(*(x.reshape(-1, *x.shape[rank:]) for x in full))
         return [x.reshape(r.shape) for x, r in zip(results, plan.results, strict=True)]
 
-    def _lower(
-        self, platform: str, ctx: mlir.LoweringRuleContext, *values: Any, plan: Plan, devices: Any
-    ) -> Any:
+    def _lower(self, platform: str, ctx: mlir.LoweringRuleContext, *values: Any, plan: Plan) -> Any:
         avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
         shapes = [aval.shape for aval in avals]
         decision = Decision(self._name, plan, platform, avals)
@@ -175,6 +171,8 @@ class Kernel:
             if not empty and self._may_exchange(ctx, plan):
                 with contextlib.suppress(UnsupportedError):
                     return auto_axes.over_all_axes(run, plan, ctx, *arrays)
+            if is_symbolic(*shapes):  # XLA cannot fix such sizes inside a shard_map.
+                return partition.as_auto(run, plan, *arrays)
             # Over Auto axes, the compiler partitions the definition's plain ops.
             return partition.over_explicit_axes(run, plan, *arrays)
 
@@ -187,7 +185,7 @@ class Kernel:
         return annotations.splits_a_dimension(ctx, result.shape[result.dims.index(self._exchanged)])
 
     def _batch(
-        self, arrays: Sequence[jax.Array], axes: Sequence[int | None], *, plan: Plan, devices: Any
+        self, arrays: Sequence[jax.Array], axes: Sequence[int | None], *, plan: Plan
     ) -> tuple[Sequence[jax.Array], list[int]]:
         pairs = list(zip(arrays, axes, strict=True))
         size = next(x.shape[axis] for x, axis in pairs if axis is not None)
@@ -196,7 +194,7 @@ class Kernel:
         return self._bind(plan, None, *leading), [0] * len(plan.results)
 
     def _jvp(
-        self, primals: Sequence[jax.Array], tangents: Sequence[Any], *, plan: Plan, devices: Any
+        self, primals: Sequence[jax.Array], tangents: Sequence[Any], *, plan: Plan
     ) -> tuple[Sequence[jax.Array], list[Any]]:
         @jax.checkpoint  # so that masks are regenerated instead of stored
         def definition(*arrays: jax.Array) -> Sequence[jax.Array]:
@@ -226,9 +224,10 @@ def _map_leading(
     """Maps over leading dimensions. What has size 1 there is shared, and computed on only once."""
     if not batch:
         return function(*arrays)
-    axes = [None if len(x) == 1 else 0 for x in arrays]
+    axes = [None if x.shape[0] == 1 else 0 for x in arrays]
     inner = functools.partial(_map_leading, function, batch[1:])
-    return jax.vmap(inner, axes, axis_size=batch[0])(*(x[0] if len(x) == 1 else x for x in arrays))
+    items = (x[0] if axis is None else x for x, axis in zip(arrays, axes, strict=True))
+    return jax.vmap(inner, axes, axis_size=batch[0])(*items)
 
 
 def _without_broadcasts(dims: Dims, shape: tuple[int, ...]) -> Dims:

@@ -14,7 +14,7 @@ from jaxops._core import checks, partition
 from jaxops._core.backend import Backend
 from jaxops._core.kernel import Kernel
 from jaxops._core.op import Op
-from jaxops._core.plan import Options, Result, Split
+from jaxops._core.plan import Options, Result, Split, is_symbolic
 from jaxops._core.stream import make_stream
 from jaxops._ops.activation import cuda, pallas, xla
 from jaxops._ops.activation.xla import ACTIVATIONS, Activation, Drop
@@ -80,7 +80,8 @@ def bias_activation_dropout(
     bias = jnp.expand_dims(bias, range(x.ndim - bias.ndim))
     if math.prod(bias.shape[:-1]) == 1:
         return apply(options, x, _widened(bias.reshape(-1), x.shape[-1:] or (1,)))
-    if bias.shape == x.shape or math.prod(bias.shape[1:-1]) != 1 or x.ndim == 2:
+    by_batch_item = math.prod(bias.shape[1:-1]) == 1 and x.ndim > 2 and bias.shape != x.shape
+    if not by_batch_item or is_symbolic(x.shape[:1]):
         return apply(options, x, _widened(bias, x.shape))
 
     # With a vector for each batch item, the items are shards along the first dimension.

@@ -144,6 +144,8 @@ def slot_count(name: str, value: int, most: int = MAX_SIZE, limit: str = "int32'
 
 
 def _check_size(name: str, size: int) -> None:
+    if jax.export.is_symbolic_dim(size):
+        raise ValueError(f"{name} must have a fixed size, got {size}. Export with fixed shapes.")
     if size > MAX_SIZE:
         raise ValueError(
             f"{name} must have under 2**31 elements, since indices are int32, got {size}. "
