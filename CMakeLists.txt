@@ -1,4 +1,4 @@
-# Builds jaxops._cuda. Run it through pip, which provides nvcc and the headers (see pyproject.toml).
+# Builds jaxops._cuda. pip or `make kernels` provides nvcc and the headers (see pyproject.toml).
 cmake_minimum_required(VERSION 3.25.2)
 project(jaxops LANGUAGES CXX)
 

@@ -4,21 +4,25 @@ PYTHON ?= python3
 VENV ?= .venv
 # 1 installs CUDA JAX and builds the kernels, 0 installs pure Python.
 GPU ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo 1 || echo 0)
+# The major version of CUDA that the driver runs.
+CUDA ?= $(shell nvidia-smi 2>/dev/null | grep -q 'CUDA Version: 12' && echo 12 || echo 13)
+BUILD ?= build
 
 BIN := $(VENV)/bin
+TOOLS := $(abspath $(BUILD))/tools/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 
-# The install is editable: Python run from here finds the sources first, and must find the kernels.
+# The install is editable and pure Python. `make kernels` puts the extension beside the sources.
 ifeq ($(GPU),1)
-INSTALLED := $(VENV)/installed-gpu
-INSTALL := $(PIP_INSTALL) --editable '.[test,cuda13]'
-SOURCES := CMakeLists.txt $(shell find cuda)
+EXTRAS := test,cuda$(CUDA)
+INSTALLED := $(VENV)/installed-cuda$(CUDA)
+KERNELS := kernels
 else
+EXTRAS := test
 INSTALLED := $(VENV)/installed-cpu
-INSTALL := JAXOPS_NO_CUDA=1 $(PIP_INSTALL) --editable '.[test]'
 endif
 
-.PHONY: train test sanitize lint setup
+.PHONY: train test sanitize lint setup kernels
 
 train: setup
 	$(BIN)/python examples/train_lm.py $(ARGS)
@@ -45,12 +49,26 @@ lint: setup $(VENV)/installed-lint
 	  | xargs $(BIN)/clang-format --dry-run --Werror
 	$(BIN)/mypy
 
-setup: $(INSTALLED)
+setup: $(INSTALLED) $(KERNELS)
 
-$(INSTALLED): pyproject.toml $(SOURCES) | $(BIN)/pip
+# Unlike pip's, this build keeps its folder and its tools, so it compiles only what has changed.
+kernels: $(BUILD)/build.ninja
+	$(TOOLS)/cmake --build $(BUILD)
+	$(TOOLS)/cmake --install $(BUILD) --prefix .
+
+$(BUILD)/build.ninja: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m venv $(BUILD)/tools
+	$(TOOLS)/python -c 'import tomllib; build = tomllib.load(open("pyproject.toml", "rb"))["tool"]["scikit-build"]; \
+	  print(*build["overrides"][0]["build"]["requires"], "cmake", "ninja", sep="\n")' \
+	  | $(TOOLS)/pip install --quiet --requirement /dev/stdin
+	$(TOOLS)/cmake -S . -B $(BUILD) -G Ninja -DCMAKE_BUILD_TYPE=Release \
+	  -DCMAKE_MAKE_PROGRAM=$(TOOLS)/ninja -DPython_EXECUTABLE=$(TOOLS)/python
+	@touch $@
+
+$(INSTALLED): pyproject.toml | $(BIN)/pip
 	@echo "Installing jaxops and its dependencies in $(VENV). This takes a few minutes, once."
 	@rm -f $(VENV)/installed-*
-	$(INSTALL)
+	JAXOPS_NO_CUDA=1 $(PIP_INSTALL) --editable '.[$(EXTRAS)]'
 	@touch $@
 
 $(VENV)/installed-lint: $(INSTALLED)

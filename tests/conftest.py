@@ -1,8 +1,14 @@
+import gc
+import importlib.metadata
 import os
 import warnings
 
 # Workers of pytest-xdist share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Most of the suite's time on a CPU is compilation, and this JAX's older code generator takes a
+# third less. Later ones refuse the flag.
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 import jax
 import pytest
@@ -12,6 +18,8 @@ from jaxops._core import choices
 jax.config.update("jax_num_cpu_devices", 8)
 
 ON_GPU = jax.default_backend() == "gpu"
+if not ON_GPU:  # Tracing makes millions of objects, and here no device memory waits to be freed.
+    gc.set_threshold(50_000, 20, 20)
 
 
 def pytest_report_header():
