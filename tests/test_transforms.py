@@ -92,10 +92,8 @@ def test_every_op_has_the_tangents_of_its_definition(name):
         function = functools.partial(every_op.DIFFERENTIABLE[name], backend=backend)
         return jax.jvp(function, (every_op.X,), (every_op.X[::-1],))
 
-    actual, expected = jax.jit(lambda: (pushed(None), pushed("xla")))()
-    jax.tree.map(
-        functools.partial(np.testing.assert_allclose, rtol=2e-5, atol=2e-5), actual, expected
-    )
+    for actual, expected in zip(*jax.jit(lambda: (pushed(None), pushed("xla")))(), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=4e-6 * np.abs(expected).max())
 
 
 def test_forward_mode_keeps_the_forward_kernel_and_reverse_mode_both():
