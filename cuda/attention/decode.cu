@@ -27,7 +27,7 @@ struct Loading {
 
 // A block is one warp. Neighbouring blocks take neighbouring key heads, adjacent in memory.
 template <class T, int kHead>
-__global__ void __launch_bounds__(32)
+__global__ void __launch_bounds__(32, 1)
     decode_kernel(const __grid_constant__ Problem p, const Partials partials, const int row_tiles) {
   constexpr int kKeys = Shared<kHead>::kKeys;
   auto& shared = shared_memory<Shared<kHead>>();
@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(32)
       });
     }
     now.seen.hide_rest(*scores);
-    out->scale_rows(softmax.step<false>(*scores, p.logit_scale));
+    softmax.step(*scores, p.logit_scale).apply(*out);
     if (p.rates) {
       uint32_t kept[2][1];
 #pragma unroll
@@ -115,10 +115,10 @@ __global__ void __launch_bounds__(32)
 
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
-    const float total = softmax.total(h);
+    const RowSums sums = softmax.row(h);
     if (query[h] >= p.query.length) continue;
     const int64_t row = p.row(batch, head[h], query[h]) * partials.parts + part;
-    if (lane_column() == 0) partials.statistics[row] = {softmax.maximum[h], total};
+    if (lane_column() == 0) partials.statistics[row] = {sums.maximum, sums.total};
     auto* to = reinterpret_cast<float2*>(partials.out + row * p.out.size) + lane() % 4;
 #pragma unroll
     for (int j = 0; j < kHead / 8; ++j) {
@@ -127,53 +127,68 @@ __global__ void __launch_bounds__(32)
   }
 }
 
-constexpr int kMostMergeWarps = 16;
+constexpr int kMostMergeWarps = 32;
 
-// A block takes one query of one head. Its warps share out the parts, and a lane has 8 columns.
+// A lane's 8 columns of the results over some of the keys.
+struct Part {
+  RowSums sums{-INFINITY, 0.0f};
+  Pack<float> out{};
+};
+
+// The kCount parts that `get(i)` gives, merged into `whole`. All are loaded before any is used.
+template <int kCount, class Get>
+__device__ __forceinline__ void merge(Part& whole, Get get) {
+  Part parts[kCount];
+  float top = whole.sums.maximum;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) parts[i] = get(i), top = fmaxf(top, parts[i].sums.maximum);
+  Part merged{{top, 0.0f}};
+#pragma unroll
+  for (int i = 0; i <= kCount; ++i) {
+    const Part& part = i < kCount ? parts[i] : whole;
+    const float weight = relative_exp(part.sums.maximum, top);
+    merged.sums.total = fmaf(part.sums.total, weight, merged.sums.total);
+    merged.out = make_pack([&](int e) { return fmaf(part.out[e], weight, merged.out[e]); });
+  }
+  whole = merged;
+}
+
+// A block takes one query of one head, and its warps share out the parts.
 template <class T>
 __global__ void __launch_bounds__(32 * kMostMergeWarps)
     merge_kernel(const __grid_constant__ Problem p, const Partials partials) {
-  __shared__ Pack<float> sums[kMostMergeWarps][32];
+  __shared__ float2 sums[kMostMergeWarps];
+  __shared__ Pack<float> outs[kMostMergeWarps][32];
   const int warp = threadIdx.x / 32, warps = blockDim.x / 32, column = lane() * kPack;
-  const int64_t first = int64_t{blockIdx.x} * partials.parts;
-  const float2* statistics = partials.statistics + first;
-  const auto over_lanes = [](float x, auto combine) {
-#pragma unroll
-    for (int step = 16; step > 0; step /= 2) x = combine(x, __shfl_xor_sync(~0u, x, step));
-    return x;
-  };
-
-  float maximum = -INFINITY, total = 0.0f;
-#pragma unroll 8
-  for (int i = lane(); i < partials.parts; i += 32) maximum = fmaxf(maximum, statistics[i].x);
-  maximum = over_lanes(maximum, [](float a, float b) { return fmaxf(a, b); });
-  Pack<float> sum{};
-  if (column < p.out.size) {
-#pragma unroll 8
-    for (int i = warp; i < partials.parts; i += warps) {
-      const Pack<float> x = load_aligned(partials.out + (first + i) * p.out.size + column);
-      const float weight = relative_exp(statistics[i].x, maximum);
-      sum = make_pack([&](int e) { return fmaf(x[e], weight, sum[e]); });
-    }
+  Part whole;
+  for (int first = 4 * warp; first < partials.parts; first += 4 * warps) {
+    merge<4>(whole, [&](int i) {
+      if (first + i >= partials.parts) return Part{};
+      const int64_t part = int64_t{blockIdx.x} * partials.parts + first + i;
+      const float2 found = partials.statistics[part];
+      const float* out = partials.out + part * p.out.size + min(column, p.out.size - kPack);
+      return Part{{found.x, found.y}, load_aligned(out)};
+    });
   }
-  sums[warp][lane()] = sum;
+  if (lane() == 0) sums[warp] = {whole.sums.maximum, whole.sums.total};
+  outs[warp][lane()] = whole.out;
   __syncthreads();
   if (warp > 0) return;
-
-  for (int w = 1; w < warps; ++w)
-    sum = make_pack([&](int e) { return sum[e] + sums[w][lane()][e]; });
-  for (int i = lane(); i < partials.parts; i += 32) {
-    total = fmaf(statistics[i].y, relative_exp(statistics[i].x, maximum), total);
+  for (int first = 1; first < warps; first += 4) {
+    merge<4>(whole, [&](int i) {
+      const int w = first + i;
+      return w < warps ? Part{{sums[w].x, sums[w].y}, outs[w][lane()]} : Part{};
+    });
   }
-  total = over_lanes(total, [](float a, float b) { return a + b; });
+
   const int query = blockIdx.x % p.out.length, sequence = blockIdx.x / p.out.length;
   const int head = sequence % p.out.heads, batch = sequence / p.out.heads;
-  const float factor =
-      finish_row(p, batch, head, query, maximum, total, dropout_scale(p, batch), lane() == 0);
+  const float factor = whole.sums.close(p, batch, head, dropout_scale(p, batch));
+  if (lane() == 0) whole.sums.save(p, blockIdx.x);
   if (column >= p.out.size) return;
   const int64_t row = (int64_t{batch} * p.out.length + query) * p.out.heads + head;
   store_aligned(static_cast<T*>(p.out.data) + row * p.out.size + column,
-                convert<T>(make_pack([&](int e) { return sum[e] * factor; })));
+                convert<T>(make_pack([&](int e) { return whole.out[e] * factor; })));
 }
 
 }  // namespace

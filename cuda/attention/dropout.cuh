@@ -31,6 +31,15 @@ struct HeadDropout {
             uint32_t(offset_of(p.key_offsets, batch))};
   }
 
+  // The same, but the compiler cannot tell. Otherwise it computes Philox's round keys once before a
+  // loop, which is slower where that leaves too few registers.
+  __device__ __forceinline__ HeadDropout afresh() const {
+    HeadDropout copy = *this;
+    uint2& seed = reinterpret_cast<Stream&>(copy.mask).seed;  // its first member
+    asm volatile("" : "+r"(seed.x), "+r"(seed.y), "+r"(copy.key_offset));
+    return copy;
+  }
+
   // Bit i of word w is set if the score of `query` and `key + 32 w + i` is kept.
   template <int kWords>
   __device__ __forceinline__ void draw(uint32_t (&words)[kWords], uint32_t query,
@@ -84,16 +93,10 @@ struct MaskByQuery {
   struct LaneBits {
     Row rows[2];
 
-    template <class T>
-    __device__ __forceinline__ auto weights(Tile<kKeys>& probabilities) const {
-      if constexpr (std::is_same_v<T, float>) {
-        probabilities.each([&](float& x, int j, int h, int c) {
-          x = rows[h].words[j / 4] >> lane_column() & 1 << (j % 4 * 8 + c) ? x : 0.0f;
-        });
-      }
-      auto operand = to_operand<T>(probabilities);
-      if constexpr (sizeof(T) == 2) drop(operand);
-      return operand;
+    __device__ __forceinline__ void drop(Tile<kKeys>& probabilities) const {
+      probabilities.each([&](float& x, int j, int h, int c) {
+        x = rows[h].words[j / 4] >> lane_column() & 1 << (j % 4 * 8 + c) ? x : 0.0f;
+      });
     }
 
     // With a lane's bits shifted to the top of each byte, one prmt spreads two of them over the
@@ -145,7 +148,9 @@ struct MaskByKey {
   }
 
   // For the warp whose 16 keys start at `row`.
-  __device__ __forceinline__ LaneBits load(int row) const { return lanes[row / 16][lane() % 4]; }
+  __device__ __forceinline__ const LaneBits& load(int row) const {
+    return lanes[row / 16][lane() % 4];
+  }
 };
 
 }  // namespace jaxops::attention

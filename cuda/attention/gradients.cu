@@ -14,9 +14,9 @@ constexpr int kPacks = 2;  // for each thread, 8 queries apart as in an accumula
 struct Rows {
   int batch, head, first, query, column;
 
-  __device__ explicit Rows(const Problem& p) {
+  __device__ Rows(const Problem& p, const Gradients& g) {
     const unsigned lanes = p.padded_size / kPack, count = kPacks * kThreads / lanes;
-    const unsigned tiles = padded(p.query.length) / count, tile = blockIdx.x / p.query.heads;
+    const unsigned tiles = extent(p, g) / count, tile = blockIdx.x / p.query.heads;
     batch = tile / tiles, head = blockIdx.x % p.query.heads, first = tile % tiles * count;
     const unsigned row = threadIdx.x / lanes;
     query = first + row / 8 * 16 + row % 8, column = threadIdx.x % lanes * kPack;
@@ -28,9 +28,14 @@ struct Rows {
     return static_cast<T*>(array.data) + row * array.size + column;
   }
 
-  static unsigned blocks(const Problem& p) {
-    const int64_t count = int64_t{p.batch} * p.query.heads * padded(p.query.length) *
-                          p.padded_size / (kThreads * kPacks * kPack);
+  // The queries that a backward kernel may touch.
+  __host__ __device__ static int extent(const Problem& p, const Gradients& g) {
+    return g.splits > 0 ? padded(p.query.length) : kShort;
+  }
+
+  static unsigned blocks(const Problem& p, const Gradients& g) {
+    const int64_t count = int64_t{p.batch} * p.query.heads * extent(p, g) * p.padded_size /
+                          (kThreads * kPacks * kPack);
     require(count <= INT32_MAX, "there are too many queries for one launch");
     return count;
   }
@@ -39,7 +44,7 @@ struct Rows {
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     prepare_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g) {
-  const Rows rows(p);
+  const Rows rows(p, g);
   const int present = query_length(p, rows.batch);
   Pack<T> out[kPacks]{}, dout[kPacks]{};
   float maximum[kPacks]{}, total[kPacks]{}, dlse[kPacks]{};
@@ -77,15 +82,16 @@ __global__ void __launch_bounds__(kThreads)
     const float large = fabsf(maximum[i]) > kLargeLogit ? maximum[i] : 0.0f;
     const float lse = fmaf(maximum[i] - large, kLog2E, __log2f(total[i]));
     const float statistics[3] = {large, empty ? INFINITY : lse, empty ? 0.0f : delta / scale};
+    float* to = g.statistic(p, rows.batch, rows.head, q);
 #pragma unroll
-    for (int s = 0; s < 3; ++s) g.statistic(p, rows.batch, rows.head, s)[q] = statistics[s];
+    for (int s = 0; s < 3; ++s) to[s * kStatisticsBlock] = statistics[s];
   }
 }
 
 template <class T, bool kByLane>
 __global__ void __launch_bounds__(kThreads)
     finish_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g) {
-  const Rows rows(p);
+  const Rows rows(p, g);
   if (rows.column >= p.query.size || rows.query >= p.query.length) return;
   Pack<float> totals[kPacks]{};
   for (int split = 0; split < g.splits; ++split) {
@@ -116,14 +122,14 @@ __global__ void __launch_bounds__(kThreads)
 
 void prepare_gradients(const Problem& p, const Gradients& g, const Device& device) {
   with_element_type(p, [&]<class T>(T) {
-    prepare_kernel<T><<<Rows::blocks(p), kThreads, 0, device.stream>>>(p, g);
+    prepare_kernel<T><<<Rows::blocks(p, g), kThreads, 0, device.stream>>>(p, g);
   });
 }
 
 void finish_gradients(const Problem& p, const Gradients& g, const Device& device, bool by_lane) {
   with_element_type(p, [&]<class T>(T) {
     const auto kernel = by_lane ? finish_kernel<T, true> : finish_kernel<T, false>;
-    kernel<<<Rows::blocks(p), kThreads, 0, device.stream>>>(p, g);
+    kernel<<<Rows::blocks(p, g), kThreads, 0, device.stream>>>(p, g);
   });
 }
 

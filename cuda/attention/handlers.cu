@@ -159,6 +159,7 @@ Gradients read_gradients(Call& call, const Problem& p) {
   const Buffer sums = call.output("dquery_sums");
   g.splits = sums ? sums.dim(0) : 0;
   g.dquery_sums = optional_data<float>(sums, g.splits * padded_rows * p.padded_size);
+  require(g.splits > 0 || (is_short(p) && p.dtype != DType::kF32), "dquery_sums is missing");
   g.reproducible = call.integer("reproducible");
 
   const Buffer dbias = call.output("dbias");

@@ -108,6 +108,8 @@ struct Problem {
   }
 };
 
+constexpr int kStatisticsBlock = 64;
+
 struct Gradients {
   Array dout, dquery, dkey, dvalue;  // packed gradients are views with three times the heads
   const float* dlse;                 // like `maximum`, or null
@@ -119,7 +121,7 @@ struct Gradients {
   Divisor parts;
   int part_heads, heads_per_part;
 
-  float* statistics;  // (batch, heads, 3, padded queries): see `Statistics`
+  float* statistics;  // for each head, a `QueryStatistics` for each kStatisticsBlock queries
 
   // Every key tile adds its part of dquery to one of `splits` copies. In a reproducible pass each
   // copy of a head has a single writer. A head is stored as 16 x 8 blocks in the order of the
@@ -133,9 +135,11 @@ struct Gradients {
     const int64_t sequence = (int64_t{split} * p.batch + batch) * p.query.heads + head;
     return dquery_sums + (sequence * padded(p.query.length) + query) * p.padded_size + column * 16;
   }
-  __device__ float* statistic(const Problem& p, int batch, int head, int which) const {
-    return statistics +
-           ((int64_t{batch} * p.query.heads + head) * 3 + which) * padded(p.query.length);
+  __device__ float* statistic(const Problem& p, int batch, int head, unsigned query,
+                              int which = 0) const {
+    const unsigned within = query % kStatisticsBlock;
+    const int64_t row = (int64_t{batch} * p.query.heads + head) * padded(p.query.length) + query;
+    return statistics + 3 * (row - within) + which * kStatisticsBlock + within;
   }
 };
 
@@ -169,8 +173,9 @@ void finish_gradients(const Problem&, const Gradients&, const Device&, bool by_l
 void decode(const Problem&, const Partials&, const Device&);
 
 // Whether all scores of a head fit the smallest tile of the Ampere kernels.
+constexpr int kShort = 64;
 inline bool is_short(const Problem& p) {
-  return p.query.length <= 64 && p.key.length <= 64 && p.padded_size == 64;
+  return p.query.length <= kShort && p.key.length <= kShort && p.padded_size == 64;
 }
 
 namespace sm80 {

@@ -40,6 +40,13 @@ __device__ __forceinline__ void start_load(SharedTile<kRows, kColumns>& tile, co
   }
 }
 
+// Starts to copy 16 bytes, without a branch.
+__device__ __forceinline__ void start_copy_if(bool copies, void* to, const void* from) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16;}"
+               :
+               : "r"(cute::cast_smem_ptr_to_uint(to)), "l"(from), "r"(int(copies)));
+}
+
 // Rounds the floats that this thread copied to TF32, once, for all the products that read them.
 template <int kThreads, int kRows, int kColumns>
 __device__ __forceinline__ void round_loaded(SharedTile<kRows, kColumns>& tile) {
@@ -123,13 +130,16 @@ template <bool kLeft, class T, int kRows, int kColumns>
 __device__ __forceinline__ Operand<16> load_transposed(SharedTile<kRows, kColumns>& tile,
                                                        unsigned row, unsigned column) {
   if constexpr (std::is_same_v<T, float>) {
+    constexpr unsigned kWidth = SharedTile<kRows, kColumns>::kWidth;
     Operand<16> block;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const unsigned down = kLeft ? i / 2 : i % 2, across = kLeft ? i % 2 : i / 2;
-      uint4& chunk =
-          tile.chunk(row + lane_column() + down, column / 4 + 2 * across + lane_row() / 4);
-      block.pairs[i] = reinterpret_cast<uint32_t*>(&chunk)[lane_row() % 4];
+      // As in load_block, the lane's part of the address is kept apart.
+      const unsigned r = threadIdx.x % 4 * 2 + (kLeft ? i / 2 : i % 2), c = threadIdx.x / 4 % 8;
+      const unsigned own = 16 * (r * kWidth + (c / 4 ^ r * kWidth / 8 % kWidth)) + c % 4 * 4;
+      const unsigned chunk = column / 4 + 2 * (kLeft ? i % 2 : i / 2);
+      char* corner = reinterpret_cast<char*>(tile.chunks[chunk / kWidth][row]);
+      block.pairs[i] = reinterpret_cast<uint32_t&>(corner[own ^ chunk % kWidth * 16]);
     }
     return block;
   } else {

@@ -71,6 +71,10 @@ inline CUtensorMap load_map(const Array& array, int rows) {
                        {2 * size, row, row, (cuuint64_t{1} << 34) - row}, rows);
 }
 
+__device__ __forceinline__ void prefetch_maps(const auto&... maps) {
+  (cute::prefetch_tma_descriptor(&maps), ...);
+}
+
 // kStages slots that pass from writers to the consumer warps and back. Both sides number their
 // uses of the ring from 0. One lane signals for its warp, unless kEveryLane: racecheck does not
 // follow such a signal, and reports races on data that threads read themselves, not by wgmma.

@@ -35,20 +35,21 @@ __device__ __forceinline__ void do_keys(const Problem& p, const Gradients& g, co
   const int warp = threadIdx.x / 32, row = 16 * warp, batch = work.batch;
   const int column = S::kHead > S::kColumns ? blockIdx.y * S::kColumns : 0;
   const int queries = query_length(p, batch);
-  const auto start_step = [&](int head, Step step, int stage, bool starts_head) {
-    start_load<kThreads>(shared.query[stage], Matrix::of<T>(p.query, batch, head, queries),
+  // Has no branch, so that its arithmetic can mix with the products before it.
+  const auto start_step = [&](int head, Step step, int stage, int rows) {
+    start_load<kThreads>(shared.query[stage], Matrix::of<T>(p.query, batch, head, rows),
                          step.start());
-    start_load<kThreads>(shared.dout[stage], Matrix::of<T>(g.dout, batch, head, queries),
+    start_load<kThreads>(shared.dout[stage], Matrix::of<T>(g.dout, batch, head, rows),
                          step.start());
-    if (threadIdx.x < 3 * kQueries / 4) {
-      const float* from = g.statistic(p, batch, head, threadIdx.x / (kQueries / 4)) + step.start();
-      cute::SM80_CP_ASYNC_CACHEGLOBAL<uint4>::copy(
-          reinterpret_cast<const uint4*>(from)[threadIdx.x % (kQueries / 4)],
-          reinterpret_cast<uint4*>(&shared.statistics[stage])[threadIdx.x]);
-    }
-    if (p.rates && starts_head && threadIdx.x == 0) {
-      shared.dropout[head % 2] = HeadDropout::of(p, batch, head);
-    }
+    constexpr int kChunks = Statistics<kQueries>::kCount / 4;  // of a vector in a block
+    const float* from = g.statistic(p, batch, head, step.start()) +
+                        threadIdx.x / kChunks * kStatisticsBlock + threadIdx.x % kChunks * 4;
+    start_copy_if(threadIdx.x < 3 * kQueries / 4,
+                  reinterpret_cast<uint4*>(&shared.statistics[stage]) + threadIdx.x, from);
+  };
+  const auto start_head = [&](int head) {
+    if (p.rates && threadIdx.x == 0) shared.dropout[head % 2] = HeadDropout::of(p, batch, head);
+    return Walk<true, S::kKeys, kQueries>(p, batch, head, work.start);
   };
 
   const int kv_head = g.parts.div(work.head), keys = key_length(p, batch);
@@ -57,9 +58,9 @@ __device__ __forceinline__ void do_keys(const Problem& p, const Gradients& g, co
   if constexpr (std::is_same_v<T, float>) await_loads<T, kThreads>(shared.key, shared.value);
   int head = work.head * g.heads_per_part;
   const int end_head = head + g.heads_per_part;
-  Walk<true, S::kKeys, kQueries> walk(p, batch, head, work.start);
+  auto walk = start_head(head);
   Step step = walk.next(p, batch, head, work.start);
-  start_step(head, step, 0, true);
+  start_step(head, step, 0, queries);
   __syncthreads();
 
   Tile<S::kColumns> dkey[1]{}, dvalue[1]{};
@@ -69,24 +70,23 @@ __device__ __forceinline__ void do_keys(const Problem& p, const Gradients& g, co
       shared.mask.store(
           DrawnBits<kQueries, S::kKeys, kThreads>(shared.dropout[head % 2], query, work.start));
     }
+    const bool goes_on = next_head < end_head;
+    if (step.last() && goes_on) walk = start_head(next_head);
+    const Step next = goes_on ? walk.next(p, batch, next_head, work.start) : step;
     await_loads<T, kThreads>(shared.query[stage], shared.dout[stage]);
-    Step next{};
-    if (next_head < end_head) {
-      if (step.last()) walk = {p, batch, next_head, work.start};
-      next = walk.next(p, batch, next_head, work.start);
-      start_step(next_head, next, stage ^ 1, step.last());
-    }
 
     const auto& statistics = shared.statistics[stage];
     MaybeChanges<S::kChanges, T, kQueries> changes(p, batch, head, work.start + row, query);
     Slopes<kQueries> slopes;
     Tile<kQueries> scores[1]{}, gradient[1]{};
     multiply<T, S::kHead>(scores, left_rows(shared.key, row), right_rows(shared.query[stage]));
+    const bool any_large = statistics.any_large();
+    start_step(goes_on ? next_head : head, next, stage ^ 1, goes_on ? queries : 0);
     changes.apply(p, *scores, &slopes);
     if (step.partial()) {
       Visibility<true>(p, batch).tile<kQueries>(head, work.start + row, query).hide_rest(*scores);
     }
-    statistics.exponentiate(*scores, p.logit_scale, statistics.any_large());
+    statistics.exponentiate(*scores, p.logit_scale, any_large);
     multiply<T, S::kHead>(gradient, left_rows(shared.value, row), right_rows(shared.dout[stage]));
     p.rates ? statistics.differentiate(*scores, *gradient, shared.mask.load(row))
             : statistics.differentiate(*scores, *gradient);
@@ -127,7 +127,7 @@ __device__ __forceinline__ void do_keys(const Problem& p, const Gradients& g, co
     step = next, head = next_head;
   }
 
-  __syncthreads();
+  await_loads<T, kThreads>();
   const float scale = dropout_scale(p, batch);
   dvalue->scale_rows({scale, scale});
   dkey->scale_rows({scale * p.scale, scale * p.scale});
@@ -139,7 +139,7 @@ __device__ __forceinline__ void do_keys(const Problem& p, const Gradients& g, co
 }
 
 template <class S>
-__global__ void __launch_bounds__(S::kThreads)
+__global__ void __launch_bounds__(S::kThreads, S::kTakesShort ? 3 : 1)
     backward_kernel(const __grid_constant__ Problem p, const __grid_constant__ Gradients g,
                     const Schedule schedule) {
   for (int i = schedule.first(); i < schedule.total; i = schedule.after(i)) {
@@ -157,7 +157,6 @@ void launch_backward(const Problem& p, const Gradients& g, const Device& device)
   } else {
     static_assert(sizeof(S) <= kLeastSharedBytes && S::kChanges);
   }
-  require(g.splits > 0 || (S::kTakesShort && is_short(p)), "dquery_sums is missing");
   const auto schedule = Schedule::make(p, g.part_heads, p.key.length, S::kKeys,
                                        device.multiprocessors, g.reproducible ? g.splits : 0);
   const dim3 grid(schedule.runs(), S::kHead / S::kColumns);

@@ -24,7 +24,7 @@ struct Shared {
 };
 
 template <class T, int kHead, bool kChanges>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, kChanges&& kHead == 64 ? 3 : 2)
     forward_kernel(const __grid_constant__ Problem p, const Schedule schedule) {
   using S = Shared<T, kHead, kChanges>;
   auto& shared = shared_memory<S>();
@@ -67,11 +67,24 @@ __global__ void __launch_bounds__(kThreads, 2)
       }
     }
     Operand<kKeys * kSpan<T>> weights[kTiles];
+    Softmax::Shift shifts[kTiles];
 #pragma unroll
     for (int m = 0; m < kTiles; ++m) {
-      out[m].scale_rows(softmax[m].template step<false>(scores[m], p.logit_scale));
-      weights[m] = p.rates ? shared.mask.load(row + 16 * m).template weights<T>(scores[m])
-                           : to_operand<T>(scores[m]);
+      shifts[m] = softmax[m].follow(scores[m], p.logit_scale);
+      shifts[m].shrink.apply(out[m]);
+    }
+#pragma unroll
+    for (int m = 0; m < kTiles; ++m) softmax[m].exponentiate(scores[m], shifts[m]);
+#pragma unroll
+    for (int m = 0; m < kTiles; ++m) {
+      if (sizeof(T) == 4 && p.rates) shared.mask.load(row + 16 * m).drop(scores[m]);
+      weights[m] = to_operand<T>(scores[m]);
+    }
+    if constexpr (sizeof(T) == 2) {
+      if (p.rates) {
+#pragma unroll
+        for (int m = 0; m < kTiles; ++m) shared.mask.load(row + 16 * m).drop(weights[m]);
+      }
     }
     multiply<T, kKeys>(out, left_registers(weights), right_columns(shared.value));
   } while (!step.last());

@@ -30,7 +30,6 @@ __device__ __forceinline__ void consume(const BackwardArguments& args, Shared<V>
     const Work work = args.schedule[i];
     const int row = work.start + 16 * warp, end_head = (work.head + 1) * g.heads_per_part;
     int head = work.head * g.heads_per_part;
-    const float scale = V::kMayDrop ? dropout_scale(p, work.batch) : 1.0f;
     auto& key = shared.keys().wait_full(item);
     auto& value = shared.values().wait_full(item);
 
@@ -58,16 +57,14 @@ __device__ __forceinline__ void consume(const BackwardArguments& args, Shared<V>
       const Step step = read_step(shared.steps[use % 2]);
       MaybeChanges<V::kChanges, T, kQueries> changes(p, work.batch, head, row, step.start());
       const bool any_large = statistics.any_large();
-      Seen seen{};
-      if (step.partial()) {
-        seen = Visibility<true>(p, work.batch).tile<kQueries>(head, row, step.start());
-      }
 
       wait_for<V::kChanges ? 0 : 1>(scores);
       Slopes<kQueries> slopes;
       changes.apply(p, scores, &slopes);
       if constexpr (V::kChanges) start_gradient();
-      if (step.partial()) seen.hide_rest(scores);
+      if (step.partial()) {
+        Visibility<true>(p, work.batch).tile<kQueries>(head, row, step.start()).hide_rest(scores);
+      }
       statistics.exponentiate(scores, p.logit_scale, any_large);
       wait_for<0>(gradient);
       if (head + step.last() == end_head) shared.values().release(item);
@@ -77,7 +74,8 @@ __device__ __forceinline__ void consume(const BackwardArguments& args, Shared<V>
       Operand<kQueries> weights = to_operand<T>(scores);
       if constexpr (V::kChanges) {
         if (g.dbias.data) {
-          add_bias_gradient(p, g.dbias, work.batch, head, row, step.start(), gradient, scale);
+          add_bias_gradient(p, g.dbias, work.batch, head, row, step.start(), gradient,
+                            dropout_scale(p, work.batch));
         }
         slopes.apply(p, gradient);
       }
@@ -97,6 +95,7 @@ __device__ __forceinline__ void consume(const BackwardArguments& args, Shared<V>
     };
     for (do_step(std::true_type{}); head < end_head;) do_step(std::false_type{});
 
+    const float scale = V::kMayDrop ? dropout_scale(p, work.batch) : 1.0f;
     const Coordinates rows{work.batch, row, work.head};
     dvalue.scale_rows({scale, scale});
     outbox.store(to_operand<T>(dvalue), args.dvalue, rows);

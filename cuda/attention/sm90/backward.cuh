@@ -81,41 +81,43 @@ __device__ __forceinline__ void produce_backward(const BackwardArguments& args, 
   constexpr int kQueries = S::kQueries, kKeys = S::kKeys;
   const Problem& p = args.problem;
   const Gradients& g = args.gradients;
+  if (warp == 1 && lane() == 0) prefetch_maps(args.key, args.value, args.dkey, args.dvalue);
   if (!V::drops(p) && warp != 0) return;
   const auto slots = shared.slots();
   unsigned use = 0, item = 0;
   for (int i = args.schedule.first(); i < args.schedule.total; i = args.schedule.after(i), ++item) {
     const auto [batch, part, start, split] = args.schedule[i];
     const unsigned first_use = use;
+    const int present = query_length(p, batch);
     for (int head = part * g.heads_per_part; head < (part + 1) * g.heads_per_part; ++head) {
       const auto dropout = V::drops(p) ? HeadDropout::of(p, batch, head) : HeadDropout{};
       Walk<true, kKeys, kQueries> walk(p, batch, head, start);
       for (Step step{}; !step.last(); ++use) {
         step = walk.next(p, batch, head, start);
-        if (V::drops(p)) {
-          const DrawnBits<kQueries, kKeys, kWarpgroup> bits(dropout, step.start(), start);
-          slots.wait_empty(use);
-          shared.masks[use % 2].store(bits);
-          slots.publish(use);
-        }
-        if (warp != 0) continue;
-        if constexpr (V::kChanges) {
-          prefetch_bias<kKeys, kQueries>(p, batch, head, start, step.start());
-        }
-        const Rows rows = Rows::of(p.query, {batch, step.start(), head}, query_length(p, batch));
-        auto& slot = slots.wait_empty(use);
-        if (cute::elect_one_sync()) {
+        // Returns once the slot is free.
+        const auto load = [&] {
+          const Rows rows = Rows::of(p.query, {batch, step.start(), head}, present);
+          const float* from = g.statistic(p, batch, head, step.start());
+          auto& slot = slots.wait_empty(use);
+          if (!cute::elect_one_sync()) return;
           shared.steps[use % 2] = step;
           auto& to = shared.statistics[use % 2];
           uint64_t* barrier = slots.expect(use, sizeof slot + sizeof to);
           load_tile(slot.query, args.query, barrier, rows);
           load_tile(slot.dout, args.dout, barrier, rows);
-          float* const vectors[3] = {to.large, to.lse, to.delta};
-#pragma unroll
-          for (int s = 0; s < 3; ++s) {
-            cute::SM90_BULK_COPY_G2S::copy(g.statistic(p, batch, head, s) + step.start(), barrier,
-                                           vectors[s], sizeof to.lse);
-          }
+          cute::SM90_BULK_COPY_G2S::copy(from, barrier, &to, sizeof to);
+        };
+        if (V::drops(p)) {
+          const DrawnBits<kQueries, kKeys, kWarpgroup> bits(dropout.afresh(), step.start(), start);
+          warp == 0 ? load() : void(slots.wait_empty(use));
+          shared.masks[use % 2].store(bits);
+          slots.publish(use);
+        } else {
+          load();
+        }
+        if (warp != 0) continue;
+        if constexpr (V::kChanges) {
+          prefetch_bias<kKeys, kQueries>(p, batch, head, start, step.start());
         }
         if (use > first_use) continue;
         // In the order in which the previous keys' slots come free.

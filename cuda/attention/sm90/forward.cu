@@ -50,12 +50,13 @@ __device__ __forceinline__ void produce(const Arguments& args, Shared<V>& shared
   Rows previous{};  // values are needed a step later than their keys
   for (int i = args.schedule.first(); i < args.schedule.total; i = args.schedule.after(i), ++item) {
     const auto [batch, head, start, split] = args.schedule[i];
-    const int present = key_length(p, batch);
+    const int present = key_length(p, batch), kv_head = p.group.div(head);
     const auto dropout = V::drops(p) ? HeadDropout::of(p, batch, head) : HeadDropout{};
     Walk<false, kQueries, kKeys> walk(p, batch, head, start);
     const unsigned first_use = use;
     for (Step step{}; !step.last(); ++use) {
       step = walk.next(p, batch, head, start);
+      const Rows rows = Rows::of(p.key, {batch, step.start(), kv_head}, present);
       if (V::drops(p)) {
         const DrawnBits<kQueries, kKeys, kWarpgroup> bits(dropout, start, step.start());
         keys.wait_empty(use);
@@ -63,13 +64,13 @@ __device__ __forceinline__ void produce(const Arguments& args, Shared<V>& shared
         keys.publish(use);
       }
       if (warp != 0) continue;
-      if constexpr (V::kChanges)
+      if constexpr (V::kChanges) {
         prefetch_bias<kQueries, kKeys>(p, batch, head, start, step.start());
-      const Rows rows = Rows::of(p.key, {batch, step.start(), p.group.div(head)}, present);
-      auto& tile = keys.wait_empty(use);
+      }
+      if (!V::drops(p)) keys.wait_empty(use);
       if (cute::elect_one_sync()) {
         shared.steps[use % shared.kStages] = step;
-        load_tile(tile, args.key, keys.expect(use, sizeof tile), rows);
+        load_tile(keys[use], args.key, keys.expect(use, sizeof shared.key[0]), rows);
       }
       if (use > 0) load_into(shared.values(), use - 1, args.value, previous);
       previous = rows;
@@ -96,7 +97,6 @@ template <class V>
 __device__ __forceinline__ void consume(const Arguments& args, Shared<V>& shared, int warp) {
   using T = V::T;
   constexpr int kKeys = Shared<V>::kKeys;
-  constexpr bool kLazy = V::kValue >= 128;  // where rescaling costs more than the branch round it
   const Problem& p = args.problem;
   const auto queries = shared.queries();
   const auto keys = shared.keys();
@@ -125,20 +125,17 @@ __device__ __forceinline__ void consume(const Arguments& args, Shared<V>& shared
   };
 
   // Makes one tile's weights, and meanwhile adds the previous tile's values, if there is one.
-  const auto do_step = [&](auto has_previous) {
+  const auto do_step = [&](auto is_first, auto has_previous) {
     const int row = work.start + 16 * warp;
     auto& key = keys.wait_full(use);
-    step = read_step(shared.steps[use % shared.kStages]);
+    if constexpr (V::kChanges) step = read_step(shared.steps[use % shared.kStages]);
     MaybeChanges<V::kChanges, T, kKeys> changes(p, work.batch, work.head, row, step.start());
     Tile<kKeys> scores;
     turns.take();
     start_product<T, V::kHead>(scores, rows_of(queries[item], warp / 4 * 64), rows_of(key));
     if constexpr (has_previous) start_out();
     turns.pass();
-    Seen seen{};
-    if (step.partial()) {
-      seen = Visibility<false>(p, work.batch).tile<kKeys>(work.head, row, step.start());
-    }
+    if constexpr (!V::kChanges) step = read_step(shared.steps[use % shared.kStages]);
 
     wait_for<has_previous ? 1 : 0>(scores);
     typename MaskByQuery<kQueries, kKeys>::LaneBits bits{};
@@ -146,8 +143,10 @@ __device__ __forceinline__ void consume(const Arguments& args, Shared<V>& shared
     keys.release(use);
     if (step.last()) queries.release(item++);
     changes.apply(p, scores);
-    if (step.partial()) seen.hide_rest(scores);
-    const float2 shrink = softmax.step<kLazy>(scores, p.logit_scale);
+    if (step.partial()) {
+      Visibility<false>(p, work.batch).tile<kKeys>(work.head, row, step.start()).hide_rest(scores);
+    }
+    const Shrink shrink = softmax.step<is_first>(scores, p.logit_scale);
 
     if constexpr (has_previous) {
       pin(scores);
@@ -162,10 +161,7 @@ __device__ __forceinline__ void consume(const Arguments& args, Shared<V>& shared
     return shrink;
   };
   const auto do_remaining_keys = [&] {
-    while (!step.last()) {
-      const float2 shrink = do_step(std::true_type{});
-      if (!kLazy || __any_sync(~0u, shrink.x != 1.0f || shrink.y != 1.0f)) out.scale_rows(shrink);
-    }
+    while (!step.last()) do_step(std::false_type{}, std::true_type{}).apply(out);
     return softmax.finish(p, work.batch, work.head, work.start + 16 * warp, scale);
   };
   const auto store_out = [&](const Work& done, float2 factors) {
@@ -176,14 +172,14 @@ __device__ __forceinline__ void consume(const Arguments& args, Shared<V>& shared
 
   int index = args.schedule.first();
   begin_work(index);
-  do_step(std::false_type{});
+  do_step(std::true_type{}, std::false_type{});
   float2 factors;
   while (factors = do_remaining_keys(),
          (index = args.schedule.after(index)) < args.schedule.total) {
     // The pipeline runs on into the next queries, which matters for short sequences.
     const Work done = work;
     begin_work(index);
-    do_step(std::true_type{});
+    do_step(std::true_type{}, std::true_type{});
     store_out(done, factors);
   }
   start_out(), await_out();
@@ -196,6 +192,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     forward_kernel(const __grid_constant__ Arguments args) {
   auto& shared = shared_memory<Shared<V>>();
   const bool drops = V::drops(args.problem);
+  if (threadIdx.x == 32) prefetch_maps(args.query, args.key, args.value, args.out);
   if (threadIdx.x == 0) {
     shared.query_barriers.init(1);
     shared.key_barriers.init(1, drops ? kProducerWarps : 0);

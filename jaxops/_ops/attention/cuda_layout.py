@@ -69,7 +69,7 @@ def gradients(problem: Problem, names: tuple[str, ...]) -> Types:
         types["dvalue"] = _type(query.dtype, batch, keys, parts, value_size)
     if "sinks" in names:
         types["delta"] = _type(jnp.float32, batch, heads, queries)
-    types["statistics"] = _type(jnp.float32, batch, heads, 3, _padded(queries))
+    types["statistics"] = _type(jnp.float32, batch, heads, _padded(queries), 3)
 
     # A reproducible pass lets no two blocks add to one address. So it keeps several copies of the
     # query gradient, enough to occupy the GPU, and leaves the bias gradient's sums to XLA.
