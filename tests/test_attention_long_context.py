@@ -154,9 +154,11 @@ def test_a_ring_beside_sharded_batch_and_heads(cpus, kind):
     assert collectives == {"collective-permute"}
 
 
-def test_a_sequence_split_over_two_axes_against_the_order_of_the_mesh(cpus):
+@pytest.mark.quick
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_a_sequence_split_over_two_axes_against_the_order_of_the_mesh(cpus, kind):
     arrays, options = problem((1, 32, 32, 1, 1, 8), np.float32, is_causal=True, local_window_size=3)
-    mesh = make_mesh(cpus, EXPLICIT, a=2, b=4)
+    mesh = make_mesh(cpus, kind, a=2, b=4)
     results, _ = on_mesh(mesh, arrays, options, P(None, ("b", "a")))
     assert_close(results, expected(arrays, options))
 

@@ -9,6 +9,7 @@ The method is Ring Attention (Liu, Zaharia and Abbeel, 2023).
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -63,7 +64,6 @@ class Ring:
         # A device starts with the keys of the one `ahead` places on, and works backwards.
         self.ahead, self.steps = 0, self.size if split_keys else 1
         limited = problem.window != (None, None) or problem.traced_window is not None
-        # Over several axes, a device's neighbours in a permutation need not be those in the array.
         in_order = split_keys and queries == keys and len(axes) == 1
         if in_order and left is not None and right is not None:
             behind, ahead = -(-left // keys), -(-right // keys)
@@ -149,7 +149,7 @@ class Ring:
         pairs = np.array(list(np.ndindex(len(query_starts), len(key_starts))), np.int32)
         limits = Limits(OPEN, OPEN, *self.window)
 
-        def step(carry: Any, _: None) -> tuple[Any, None]:
+        def step(carry: Any, number: jax.Array) -> tuple[Any, None]:
             (held, starts), sums = carry
 
             def visit(sums: Any, pair: Any) -> tuple[Any, None]:
@@ -164,30 +164,39 @@ class Ring:
                 return lax.cond(seen, lambda: add(block, held, *sums), lambda: sums), None
 
             # The next keys depend on none of this step's work, so their transfer can overlap it.
-            following = self._shift((held, starts), 1)
+            following = self._pass_on((held, starts), number)
             (staying, moving), _ = lax.scan(visit, sums, pairs)
-            return (following, (staying, self._shift(moving, 1))), None
+            return (following, (staying, self._pass_on(moving, number))), None
 
-        first = self._shift(({name: own[name] for name in _TRAVELLING}, key_starts), -self.ahead)
-        (_, (staying, moving)), _ = lax.scan(step, (first, (staying, moving)), length=self.steps)
-        return staying, self._shift(moving, self.ahead - self.steps)
+        axis, keys = self.axes[-1], {name: own[name] for name in _TRAVELLING}
+        first = _shift(axis, -self.ahead, (keys, key_starts)), (staying, moving)
+        (_, (staying, moving)), _ = lax.scan(step, first, jnp.arange(self.steps))
+        return staying, _shift(axis, self.ahead - self.steps if self.split_keys else 0, moving)
 
     def _starts(self, length: int) -> jax.Array:
         """Where each of this device's pieces starts in the whole sequence."""
         index = lax.axis_index(self.axes)
         if not self.mirrored:
             return index[None] * length
-        return jnp.stack([2 * index, 2 * self._swap(index) + 1]) * length
+        return jnp.stack([2 * index, 2 * (self.size - index) - 1]) * length
 
-    def _shift(self, tree: T, places: int) -> T:
-        if not self.split_keys or places % self.size == 0:
+    def _pass_on(self, tree: T, step: jax.Array) -> T:
+        """Several axes turn like an odometer: JAX permutes them at once only in mesh order."""
+        if not self.split_keys:
             return tree
-        return lax.ppermute(
-            tree, self.axes, [(i, (i + places) % self.size) for i in range(self.size)]
-        )
+        *outer, inner = self.axes
+        tree, period = _shift(inner, 1, tree), lax.axis_size(inner)
+        for name in reversed(outer):
+            turn = functools.partial(_shift, name, 1)
+            tree = lax.cond((step + 1) % period == 0, turn, lambda tree: tree, tree)
+            period *= lax.axis_size(name)
+        return tree
 
     def _swap(self, x: jax.Array) -> jax.Array:
-        return lax.ppermute(x, self.axes, [(i, self.size - 1 - i) for i in range(self.size)])
+        for name in self.axes:
+            size = lax.axis_size(name)
+            x = lax.ppermute(x, name, [(i, size - 1 - i) for i in range(size)])
+        return x
 
     def _mirror(self, arrays: Arrays) -> Arrays:
         """Trades second halves with the device opposite. A second trade undoes the first."""
@@ -226,3 +235,10 @@ class Ring:
                 offset = jnp.zeros(self.problem.query.shape[0], jnp.int32)
             fields[f"{side}_offset"] = offset + start
         return dataclasses.replace(self.problem, **fields)
+
+
+def _shift(axis: Hashable, places: int, tree: T) -> T:
+    size = lax.axis_size(axis)
+    if places % size == 0:
+        return tree
+    return lax.ppermute(tree, axis, [(i, (i + places) % size) for i in range(size)])
