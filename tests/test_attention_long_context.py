@@ -262,3 +262,16 @@ def test_the_cuda_kernels_lower_in_a_ring(cpus):
     text = lowered_text(functools.partial(passes, **options, backend="cuda"), "cuda", *sharded)
     assert "@jaxops_attention_backward" in text and "collective_permute" in text
     assert "all_gather" not in text
+
+
+def test_the_checkpoint_policy_saves_a_rings_result_and_not_its_blocks():
+    @functools.partial(jax.checkpoint, policy=jaxops.checkpoint_policy)
+    def attend(x):
+        return jaxops.dot_product_attention(x, x, x, is_causal=True, shard_spec=SEQUENCE)
+
+    def saved(x):
+        return jax.vjp(attend, x)[1]
+
+    x = jax.ShapeDtypeStruct((8, 1, 16, 2, 32), np.float32)
+    leaves = jax.tree.leaves(jax.eval_shape(jax.vmap(saved, axis_name="seq"), x))
+    assert 2 * x.size < sum(leaf.size for leaf in leaves) < 2.2 * x.size  # the input and the output

@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxops._core import checks
 from jaxops._core.kernel import Kernel
@@ -157,9 +158,12 @@ def _forward(
         return Attended(*_call(_FORWARD, options, problem, _result_types(problem), {}))
 
     problem = Problem(**fields)
-    attended = (
-        Ring(problem, axes, True).forward(run) if _goes_round(axes, problem) else run(problem)
-    )
+    if _goes_round(axes, problem):
+        # With the kernel's name, these are what a checkpoint saves, in place of every block's.
+        results = Ring(problem, axes, True).forward(run)
+        attended = Attended(*(checkpoint_name(x, "jaxops_attention") for x in results))
+    else:
+        attended = run(problem)
     lse = attended.logsumexp().swapaxes(1, 2) if logsumexp else None
     return (attended.out, lse), problem.arrays() | attended._asdict()
 
