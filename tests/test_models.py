@@ -9,9 +9,9 @@ from benchmarks.models import steps
 from benchmarks.models.transformer import Config, Transformer, Variant
 
 
-@pytest.mark.parametrize("predicted", [None, 3])
-def test_variants_agree_without_dropout(predicted):
-    config = Config(2, 16, 50, predicted, layers=2, width=32, heads=2, dtype=jnp.float32)
+@pytest.mark.parametrize(("predicted", "padded"), [(None, False), (3, True)])
+def test_variants_agree_without_dropout(predicted, padded):
+    config = Config(2, 16, 50, predicted, padded, layers=2, width=32, heads=2, dtype=jnp.float32)
     (params, _, _), batch = steps.make_state(config), steps.make_batch(config)
 
     def loss_and_gradients(kind):

@@ -19,6 +19,7 @@ PAGE = Path(__file__).parents[2] / "docs" / "training.md"
 
 MODELS = {
     "BERT-base, 32 x 512": Config(32, 512, 30522, predicted=80),
+    "BERT-base, 32 x 512, padded": Config(32, 512, 30522, predicted=80, padded=True),
     "GPT-2 small, 16 x 1024": Config(16, 1024, 50304),
 }
 VARIANTS = {

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax import Array
 
@@ -22,10 +23,13 @@ OPTIMIZER = optax.adamw(1e-4)
 def make_batch(config: Config) -> tuple[Array, Array, Array]:
     """Random tokens, positions and labels."""
     targets = config.batch, config.predicted or config.length
-    keys = jax.random.split(jax.random.key(0), 3)
+    keys = jax.random.split(jax.random.key(0), 4)
+    shortest = config.length // 4 if config.padded else config.length
+    lengths = jax.random.randint(keys[3], (config.batch, 1), shortest, config.length + 1)
+    tokens = jax.random.randint(keys[0], (config.batch, config.length), 1, config.vocabulary)
     return (
-        jax.random.randint(keys[0], (config.batch, config.length), 0, config.vocabulary),
-        jax.random.randint(keys[1], targets, 0, config.length),
+        tokens * (jnp.arange(config.length) < lengths),
+        jax.random.randint(keys[1], targets, 0, lengths),
         jax.random.randint(keys[2], targets, 0, config.vocabulary),
     )
 

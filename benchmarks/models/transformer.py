@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from flax import linen
+from flax import linen, nnx
 from jax import Array
 
 import jaxops
@@ -25,6 +25,7 @@ class Config:
     length: int
     vocabulary: int
     predicted: int | None = None  # masked positions; None predicts the next token everywhere
+    padded: bool = False  # whether sequences end in token 0, which a mask hides
     layers: int = 12
     width: int = 768
     heads: int = 12
@@ -48,18 +49,19 @@ class Variant:
 
 
 def _cudnn_attention(
-    query: Array, key: Array, value: Array, dropout_rate: float, is_causal: bool
+    query: Array, key: Array, value: Array, mask: Any, dropout_rate: float, is_causal: bool
 ) -> Array:
+    mask = None if mask is None else mask != 0
     if not dropout_rate:
         return jax.nn.dot_product_attention(
-            query, key, value, is_causal=is_causal, implementation="cudnn"
+            query, key, value, mask=mask, is_causal=is_causal, implementation="cudnn"
         )
     from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
 
     mask_type = MaskType.CAUSAL if is_causal else MaskType.NO_MASK
     scale = query.shape[-1] ** -0.5
     return dot_product_attention(
-        query, key, value, scale=scale, mask_type=mask_type, dropout_rate=dropout_rate
+        query, key, value, mask=mask, scale=scale, mask_type=mask_type, dropout_rate=dropout_rate
     )
 
 
@@ -78,8 +80,9 @@ class Transformer(linen.Module):
         dropout = jaxops.linen.Dropout if variant.fused else linen.Dropout
         x = dropout(variant.rate, deterministic=False)(self._add_norm("embedded", x, None, 0))
 
+        mask = nnx.make_attention_mask(tokens > 0, tokens > 0) if config.padded else None
         for layer in range(config.layers):
-            y, bias = self._attend(f"attend{layer}", x)
+            y, bias = self._attend(f"attend{layer}", x, mask)
             x = self._add_norm(f"norm{layer}a", y, x, variant.rate, bias)
             y, bias = self._dense(
                 f"down{layer}", self._dense_gelu(f"up{layer}", x, 4 * config.width)
@@ -96,15 +99,14 @@ class Transformer(linen.Module):
             logits.astype(jnp.float32), labels
         ).mean()
 
-    def _attend(self, name: str, x: Array) -> Branch:
+    def _attend(self, name: str, x: Array, mask: Array | None) -> Branch:
         config, kind = self.config, self.variant.attention
         function: Callable[..., Array] = linen.dot_product_attention
-        mask = None
         if kind != "flax":
             function = jaxops.linen.attention_fn if kind == "jaxops" else _cudnn_attention
             function = functools.partial(function, is_causal=config.causal)
         elif config.causal:
-            mask = jnp.tri(config.length, dtype=bool)[None, None]
+            mask = nnx.combine_masks(mask, jnp.tri(config.length)[None, None], dtype=bool)
         layers = jaxops.linen if self.variant.fused else linen
         layer = layers.MultiHeadDotProductAttention(
             config.heads,
@@ -115,7 +117,9 @@ class Transformer(linen.Module):
             attention_fn=function,
             name=name,
         )
-        return layer(x, defer_bias=True) if self.variant.fused else (layer(x, mask=mask), None)
+        if self.variant.fused:
+            return layer(x, mask=mask, defer_bias=True)
+        return layer(x, mask=mask), None
 
     def _dense(self, name: str, x: Array) -> Branch:
         options = dict(features=self.config.width, dtype=self.config.dtype, name=name)

@@ -53,7 +53,7 @@ OTHER_SHAPES = [
 def attend(
     call: Problem, q: Array, k: Array, v: Array, bias: Any, mask: Any, **options: Any
 ) -> Array:
-    options = dict(is_causal=call.causal, dropout_key=jax.random.key(0)) | options
+    options = {"is_causal": call.causal, "dropout_key": jax.random.key(0), **options}
     return jaxops.dot_product_attention(q, k, v, bias, mask, dropout_rate=call.rate, **options)
 
 
@@ -110,7 +110,7 @@ def documents(call: Problem, count: int) -> Case:
 
     def unpacked(call: Problem, *arrays: Any) -> Array:
         parts = (x.reshape(call.batch * count, -1, *x.shape[2:]) for x in arrays[:3])
-        return attend(call, *parts, None, None).reshape(arrays[0].shape)  # type: ignore[call-arg]
+        return attend(call, *parts, None, None).reshape(arrays[0].shape)
 
     return case(call, {"jaxops": packed, "same work": unpacked}, "same work", f"{count} documents")
 
