@@ -10,8 +10,16 @@ import sys
 from pathlib import Path
 
 CHECKED = ("attention/", "products/", "tiles/")  # folders under cuda/
-# The bytes of spill stores allowed to any one kernel of a file, with the pinned nvcc. Others get 0.
-ALLOWED: dict[str, int] = {}
+# The bytes of spill stores allowed with the pinned nvcc, by file and by a part of the kernel's
+# mangled name. Others get 0. On Hopper, ExtrasE1 has dropout and ExtrasE2 takes any call.
+ALLOWED = {
+    "attention/decode.cu": {"decode_kernel": 16},
+    "attention/sm80/forward.cu": {"forward_kernel": 20},
+    "attention/sm80/backward.cu": {"backward_kernel": 96},
+    "attention/sm90/forward.cu": {"ExtrasE2": 116},
+    "attention/sm90/backward.cu": {"ExtrasE1": 48, "ExtrasE2": 92},
+    "attention/sm90/backward_wide.cu": {"ExtrasE2": 160},
+}
 
 _SPILL = re.compile(
     r"^ptxas warning\s*: Registers are spilled to local memory in function '(\w+)', "
@@ -27,14 +35,18 @@ def main(command: list[str]) -> int:
         return subprocess.call(command)
     run = subprocess.run([*command, "-Xptxas=--warn-on-spills"], stderr=subprocess.PIPE, text=True)
     sys.stderr.write(_SPILL.sub("", run.stderr))
-    allowed = ALLOWED.get(source, 0)
-    excess = [(name, size) for name, size in _SPILL.findall(run.stderr) if int(size) > allowed]
-    for name, size in excess:
-        print(f"cuda/{source} may spill {allowed} bytes, got {size} in {name}.", file=sys.stderr)
+    excess = False
+    for name, size in _SPILL.findall(run.stderr):
+        allowed = max((n for part, n in ALLOWED.get(source, {}).items() if part in name), default=0)
+        if int(size) > allowed:
+            print(
+                f"cuda/{source} may spill {allowed} bytes, got {size} in {name}.", file=sys.stderr
+            )
+            excess = True
     if excess:
         print(f"Free some registers, or time it and raise ALLOWED in {__file__}.", file=sys.stderr)
         Path(command[command.index("-o") + 1]).unlink(missing_ok=True)
-    return run.returncode or bool(excess)
+    return run.returncode or excess
 
 
 if __name__ == "__main__":

@@ -110,7 +110,7 @@ def documents(call: Problem, count: int) -> Case:
 
     def unpacked(call: Problem, *arrays: Any) -> Array:
         parts = (x.reshape(call.batch * count, -1, *x.shape[2:]) for x in arrays[:3])
-        return attend(call, *parts, None, None).reshape(arrays[0].shape)
+        return attend(call, *parts, *arrays[3:]).reshape(arrays[0].shape)
 
     return case(call, {"jaxops": packed, "same work": unpacked}, "same work", f"{count} documents")
 
