@@ -253,7 +253,8 @@ def test_auto_axes_get_a_callback_only_where_the_sequence_may_be_split(cpus):
 
     assert "CustomSPMDPartitioning" not in lowered_text(attend, "cpu", x)
     assert "CustomSPMDPartitioning" in lowered_text(constrained, "cpu", x)
-    assert "CustomSPMDPartitioning" not in jax.export.export(jax.jit(constrained))(x).mlir_module()
+    exported = jax.export.export(jax.jit(constrained), platforms=["cpu"])(x)
+    assert "CustomSPMDPartitioning" not in exported.mlir_module()
 
 
 def test_the_cuda_kernels_lower_in_a_ring(cpus):

@@ -9,6 +9,16 @@
 namespace jaxops::attention::sm80 {
 namespace {
 
+// All that the block needs to know of a step.
+struct alignas(16) Planned {
+  uint4 *query, *dout;  // the tile's first row
+  const float* statistics;
+  float* dquery_sums;
+  Step step;
+  int head;  // negative after the last step
+  int rows;  // that count, from the tile's first
+};
+
 template <class Element, int kHeadSize, int kKeysHeld, int kQueriesPerStep>
 struct Shared {
   using T = Element;
@@ -24,8 +34,43 @@ struct Shared {
   SharedTileOf<T, kKeys, kQueries> dscores;
   Statistics<kQueries> statistics[2];
   MaskByKey<kQueries, kKeys> mask;
-  HeadDropout dropout[2];
+
+  // The first warp walks two steps ahead. That keeps the walk out of the registers.
+  using Walker = Walk<true, kKeys, kQueries>;
+  Walker walk;
+  Planned plans[4];
+  HeadDropout dropout[4];  // by head
 };
+
+// Plans the step after `last`, whose head may be the one before the first.
+template <class S>
+__device__ __forceinline__ void plan_next(const Problem& p, const Gradients& g, const Work& work,
+                                          Step last, int head, Planned& plan) {
+  auto& shared = shared_memory<S>();
+  if (last.last() && ++head == (work.head + 1) * g.heads_per_part) {
+    if (lane() == 0) plan.head = -1;
+    return;
+  }
+  if (last.last() && p.rates && lane() == 0) {
+    shared.dropout[head % 4] = HeadDropout::of(p, work.batch, head);
+  }
+  auto walk = last.last() ? typename S::Walker(p, work.batch, head, work.start) : shared.walk;
+  const Step step = walk.next(p, work.batch, head, work.start);
+  const auto first_row = [&](const Array& array) {
+    const Matrix matrix = Matrix::of<typename S::T>(array, work.batch, head, 0);
+    return matrix.chunks + step.start() * matrix.stride;
+  };
+  const Planned found{first_row(p.query),
+                      first_row(g.dout),
+                      g.statistic(p, work.batch, head, step.start()),
+                      g.dquery_block(p, work.split, work.batch, head, step.start(), 0),
+                      step,
+                      head,
+                      query_length(p, work.batch) - step.start()};
+  __syncwarp();
+  if (lane() == 0) shared.walk = walk, plan = found;
+  __syncwarp();
+}
 
 template <class S>
 __device__ __forceinline__ void do_keys(const Problem& p, const Gradients& g, const Work& work) {
@@ -34,54 +79,57 @@ __device__ __forceinline__ void do_keys(const Problem& p, const Gradients& g, co
   auto& shared = shared_memory<S>();
   const int warp = threadIdx.x / 32, row = 16 * warp, batch = work.batch;
   const int column = S::kHead > S::kColumns ? blockIdx.y * S::kColumns : 0;
-  const int queries = query_length(p, batch);
-  // Has no branch, so that its arithmetic can mix with the products before it.
-  const auto start_step = [&](int head, Step step, int stage, int rows) {
-    start_load<kThreads>(shared.query[stage], Matrix::of<T>(p.query, batch, head, rows),
-                         step.start());
-    start_load<kThreads>(shared.dout[stage], Matrix::of<T>(g.dout, batch, head, rows),
-                         step.start());
+  const auto start_step = [&](const Planned& plan, int stage) {
+    const auto rows = [&](const Array& array, uint4* first) {
+      Matrix matrix = Matrix::of<T>(array, 0, 0, plan.rows);
+      matrix.chunks = first;
+      return matrix;
+    };
+    start_load<kThreads>(shared.query[stage], rows(p.query, plan.query), 0);
+    start_load<kThreads>(shared.dout[stage], rows(g.dout, plan.dout), 0);
     constexpr int kChunks = Statistics<kQueries>::kCount / 4;  // of a vector in a block
-    const float* from = g.statistic(p, batch, head, step.start()) +
-                        threadIdx.x / kChunks * kStatisticsBlock + threadIdx.x % kChunks * 4;
-    start_copy_if(threadIdx.x < 3 * kQueries / 4,
-                  reinterpret_cast<uint4*>(&shared.statistics[stage]) + threadIdx.x, from);
+    start_copy_if(
+        threadIdx.x < 3 * kQueries / 4,
+        reinterpret_cast<uint4*>(&shared.statistics[stage]) + threadIdx.x,
+        plan.statistics + threadIdx.x / kChunks * kStatisticsBlock + threadIdx.x % kChunks * 4);
   };
-  const auto start_head = [&](int head) {
-    if (p.rates && threadIdx.x == 0) shared.dropout[head % 2] = HeadDropout::of(p, batch, head);
-    return Walk<true, S::kKeys, kQueries>(p, batch, head, work.start);
+  const auto plan_after = [&](unsigned use) {
+    const Planned& last = shared.plans[use % 4];
+    if (last.head >= 0) plan_next<S>(p, g, work, last.step, last.head, shared.plans[(use + 1) % 4]);
   };
 
   const int kv_head = g.parts.div(work.head), keys = key_length(p, batch);
   start_load<kThreads>(shared.key, Matrix::of<T>(p.key, batch, kv_head, keys), work.start);
   start_load<kThreads>(shared.value, Matrix::of<T>(p.value, batch, kv_head, keys), work.start);
   if constexpr (std::is_same_v<T, float>) await_loads<T, kThreads>(shared.key, shared.value);
-  int head = work.head * g.heads_per_part;
-  const int end_head = head + g.heads_per_part;
-  auto walk = start_head(head);
-  Step step = walk.next(p, batch, head, work.start);
-  start_step(head, step, 0, queries);
+  if (warp == 0) {
+    plan_next<S>(p, g, work, {Step::kLast}, work.head * g.heads_per_part - 1, shared.plans[0]);
+    plan_after(0);
+  }
   __syncthreads();
+  start_step(shared.plans[0], 0);
 
   Tile<S::kColumns> dkey[1]{}, dvalue[1]{};
-  for (int stage = 0; head < end_head; stage ^= 1) {
-    const int query = step.start(), next_head = head + step.last();
+  for (unsigned use = 0, goes_on = true; goes_on; ++use) {
+    const Planned &now = shared.plans[use % 4], &next = shared.plans[(use + 1) % 4];
+    const int stage = use % 2;
     if (p.rates) {
-      shared.mask.store(
-          DrawnBits<kQueries, S::kKeys, kThreads>(shared.dropout[head % 2], query, work.start));
+      shared.mask.store(DrawnBits<kQueries, S::kKeys, kThreads>(shared.dropout[now.head % 4],
+                                                                now.step.start(), work.start));
     }
-    const bool goes_on = next_head < end_head;
-    if (step.last() && goes_on) walk = start_head(next_head);
-    const Step next = goes_on ? walk.next(p, batch, next_head, work.start) : step;
     await_loads<T, kThreads>(shared.query[stage], shared.dout[stage]);
+    goes_on = next.head >= 0;
+    if (goes_on) start_step(next, stage ^ 1);
+    if (warp == 0) plan_after(use + 1);
 
+    const Step step = now.step;
+    const int head = now.head, query = step.start();
     const auto& statistics = shared.statistics[stage];
     MaybeChanges<S::kChanges, T, kQueries> changes(p, batch, head, work.start + row, query);
     Slopes<kQueries> slopes;
     Tile<kQueries> scores[1]{}, gradient[1]{};
     multiply<T, S::kHead>(scores, left_rows(shared.key, row), right_rows(shared.query[stage]));
     const bool any_large = statistics.any_large();
-    start_step(goes_on ? next_head : head, next, stage ^ 1, goes_on ? queries : 0);
     changes.apply(p, *scores, &slopes);
     if (step.partial()) {
       Visibility<true>(p, batch).tile<kQueries>(head, work.start + row, query).hide_rest(*scores);
@@ -118,16 +166,15 @@ __device__ __forceinline__ void do_keys(const Problem& p, const Gradients& g, co
       store_rows<T>(Matrix::of<T>(g.dquery, batch, head, p.query.length), 0, 0, *dquery,
                     shared.query[stage], down);
     } else {
-      float* sums = g.dquery_block(p, work.split, batch, head, query + down, across) + lane();
+      float* sums = now.dquery_sums + down * S::kHead + across * 16 + lane();
       asm("" : "+l"(sums));  // or the compiler computes each address apart
       __builtin_assume(__isGlobal(sums));
 #pragma unroll
       for (int i = 0; i < kWide / 2; ++i) atomicAdd(sums + 32 * i, dquery->values[i]);
     }
-    step = next, head = next_head;
   }
 
-  await_loads<T, kThreads>();
+  __syncthreads();
   const float scale = dropout_scale(p, batch);
   dvalue->scale_rows({scale, scale});
   dkey->scale_rows({scale * p.scale, scale * p.scale});
