@@ -5,10 +5,12 @@ import warnings
 
 # Workers of pytest-xdist share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# Most of the suite's time on a CPU is compilation, and this JAX's older code generator takes a
-# third less. Later ones refuse the flag.
+# Most of the suite's time on a CPU is compilation. Small programs take a third less in one piece,
+# and a third less again with JAX 0.10's older code generator, whose flag later versions refuse.
+FLAGS = "--xla_cpu_parallel_codegen_split_count=1"
 if importlib.metadata.version("jaxlib").startswith("0.10."):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    FLAGS += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", FLAGS)
 
 import jax
 import pytest
