@@ -91,6 +91,8 @@ Problem read_problem(Call& call, Buffer (Call::*take)(const char*)) {
   p.right = std::clamp<int64_t>(call.integer("right"), 0, p.window_moves() ? kOpen : p.key.length);
   p.mask = read_broadcast(call.input("mask"), p);
   require(!p.mask.data || p.mask.dtype == DType::kBool, "mask must be bool");
+  p.has_only_fixed_window =
+      !(p.window_moves() || p.query_lengths || p.key_lengths || p.query_segments || p.mask.data);
 
   p.seeds = optional_data<uint32_t>(call.input("seed"), 2);
   p.places = optional_data<uint32_t>(call.input("place"), 4);

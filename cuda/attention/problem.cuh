@@ -78,6 +78,7 @@ struct Problem {
   const int32_t *query_offsets, *key_offsets, *query_lengths, *key_lengths;
   const int32_t *query_segments, *key_segments;
   Broadcast mask;
+  bool has_only_fixed_window;  // `left` and `right`
 
   Survey survey;
 

@@ -58,9 +58,7 @@ class Visibility {
       left = moved(left, -ahead, p.key.length, p.query.length);
       right = moved(right, ahead, p.query.length, p.key.length);
     }
-    const int queries = query_length(p, batch), keys = key_length(p, batch);
-    rows_ = kByKey ? keys : queries, columns_ = kByKey ? queries : keys;
-    before_ = kByKey ? right : left, after_ = kByKey ? left : right;
+    orient(query_length(p, batch), key_length(p, batch), left, right);
   }
 
   // The columns that the lengths and the window leave to `count` rows.
@@ -112,26 +110,14 @@ class Visibility {
     return kind;
   }
 
-  // For a warp's 16 rows of a tile.
+  // For a warp's 16 rows of a tile. The commonest call, a causal one, has a shorter way.
   template <int kColumns>
-  __device__ __forceinline__ Seen tile(int head, int row, int column) const {
+  __device__ __forceinline__ static Seen of_tile(const Problem& p, int batch, int head, int row,
+                                                 int column) {
+    if (!p.has_only_fixed_window) return Visibility(p, batch).tile<kColumns>(head, row, column);
     Seen seen{{~0u, ~0u}};
-    if (p_.mask.data) {
-      const Survey& s = p_.survey;
-      const int groups = s.mask_columns / 128;
-      const int64_t group =
-          p_.plane(p_.mask, batch_, head) * groups + min(column / 128, groups - 1);
-      const uint32_t* bits = s.mask_bits + (group * s.mask_rows + min(row, s.mask_rows - 16)) * 4;
-      const int shift = kColumns < 128 ? column % 128 / 4 : 0;
-      seen = {{__ldg(bits + lane()) >> shift, __ldg(bits + 32 + lane()) >> shift}};
-    }
-    if (p_.query_segments) keep_own_segments<kColumns>(seen, row, column);
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      const int r = row + lane_row() + 8 * h, first = column + lane_column();
-      const int end = r < rows_ ? min(r + after_ + 1, columns_) : 0;
-      seen.bits[h] &= bits_before(end - first) & ~bits_before(r - before_ - first);
-    }
+    Visibility(p, batch, p.query.length, p.key.length, p.left, p.right)
+        .keep_within_limits(seen, row, column);
     return seen;
   }
 
@@ -148,6 +134,42 @@ class Visibility {
   }
 
  private:
+  __device__ Visibility(const Problem& p, int batch, int queries, int keys, int left, int right)
+      : p_(p), batch_(batch) {
+    orient(queries, keys, left, right);
+  }
+
+  __device__ __forceinline__ void orient(int queries, int keys, int left, int right) {
+    rows_ = kByKey ? keys : queries, columns_ = kByKey ? queries : keys;
+    before_ = kByKey ? right : left, after_ = kByKey ? left : right;
+  }
+
+  template <int kColumns>
+  __device__ __forceinline__ Seen tile(int head, int row, int column) const {
+    Seen seen{{~0u, ~0u}};
+    if (p_.mask.data) {
+      const Survey& s = p_.survey;
+      const int groups = s.mask_columns / 128;
+      const int64_t group =
+          p_.plane(p_.mask, batch_, head) * groups + min(column / 128, groups - 1);
+      const uint32_t* bits = s.mask_bits + (group * s.mask_rows + min(row, s.mask_rows - 16)) * 4;
+      const int shift = kColumns < 128 ? column % 128 / 4 : 0;
+      seen = {{__ldg(bits + lane()) >> shift, __ldg(bits + 32 + lane()) >> shift}};
+    }
+    if (p_.query_segments) keep_own_segments<kColumns>(seen, row, column);
+    keep_within_limits(seen, row, column);
+    return seen;
+  }
+
+  __device__ __forceinline__ void keep_within_limits(Seen& seen, int row, int column) const {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const int r = row + lane_row() + 8 * h, first = column + lane_column();
+      const int end = r < rows_ ? min(r + after_ + 1, columns_) : 0;
+      seen.bits[h] &= bits_before(end - first) & ~bits_before(r - before_ - first);
+    }
+  }
+
   __device__ static int moved(int reach, int64_t by, int least, int most) {
     return reach == kOpen ? most : min(max(reach + by, int64_t{-least}), int64_t{most});
   }

@@ -132,7 +132,8 @@ __device__ __forceinline__ void do_keys(const Problem& p, const Gradients& g, co
     const bool any_large = statistics.any_large();
     changes.apply(p, *scores, &slopes);
     if (step.partial()) {
-      Visibility<true>(p, batch).tile<kQueries>(head, work.start + row, query).hide_rest(*scores);
+      Visibility<true>::of_tile<kQueries>(p, batch, head, work.start + row, query)
+          .hide_rest(*scores);
     }
     statistics.exponentiate(*scores, p.logit_scale, any_large);
     multiply<T, S::kHead>(gradient, left_rows(shared.value, row), right_rows(shared.dout[stage]));

@@ -60,10 +60,10 @@ __global__ void __launch_bounds__(kThreads, kChanges&& kHead == 64 ? 3 : 2)
     if (!step.last()) start_load<kThreads>(shared.key, keys, next.start());
     changes.apply(p, *scores);
     if (step.partial()) {
-      const Visibility<false> visibility(p, batch);
 #pragma unroll
       for (int m = 0; m < kTiles; ++m) {
-        visibility.tile<kKeys>(head, start + row + 16 * m, step.start()).hide_rest(scores[m]);
+        Visibility<false>::of_tile<kKeys>(p, batch, head, start + row + 16 * m, step.start())
+            .hide_rest(scores[m]);
       }
     }
     Operand<kKeys * kSpan<T>> weights[kTiles];

@@ -63,7 +63,8 @@ __device__ __forceinline__ void consume(const BackwardArguments& args, Shared<V>
       changes.apply(p, scores, &slopes);
       if constexpr (V::kChanges) start_gradient();
       if (step.partial()) {
-        Visibility<true>(p, work.batch).tile<kQueries>(head, row, step.start()).hide_rest(scores);
+        Visibility<true>::of_tile<kQueries>(p, work.batch, head, row, step.start())
+            .hide_rest(scores);
       }
       statistics.exponentiate(scores, p.logit_scale, any_large);
       wait_for<0>(gradient);

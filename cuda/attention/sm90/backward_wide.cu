@@ -51,7 +51,7 @@ __device__ __forceinline__ Operand<kQueries> make_weights(const Problem& p, Shar
   const bool any_large = statistics.any_large();
   Seen seen{};
   if (step.partial()) {
-    seen = Visibility<true>(p, at.batch).tile<kQueries>(at.head, at.row, step.start());
+    seen = Visibility<true>::of_tile<kQueries>(p, at.batch, at.head, at.row, step.start());
   }
   wait_for<0>(scores);
   Slopes<kQueries> slopes;

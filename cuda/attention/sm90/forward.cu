@@ -144,7 +144,8 @@ __device__ __forceinline__ void consume(const Arguments& args, Shared<V>& shared
     if (step.last()) queries.release(item++);
     changes.apply(p, scores);
     if (step.partial()) {
-      Visibility<false>(p, work.batch).tile<kKeys>(work.head, row, step.start()).hide_rest(scores);
+      Visibility<false>::of_tile<kKeys>(p, work.batch, work.head, row, step.start())
+          .hide_rest(scores);
     }
     const Shrink shrink = softmax.step<is_first>(scores, p.logit_scale);
 
