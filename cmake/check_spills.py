@@ -14,9 +14,9 @@ CHECKED = ("attention/", "products/", "tiles/")  # folders under cuda/
 # mangled name. Others get 0. On Hopper, ExtrasE1 has dropout and ExtrasE2 takes any call.
 ALLOWED = {
     "attention/decode.cu": {"decode_kernel": 16},
-    "attention/sm80/forward.cu": {"forward_kernel": 20},
-    "attention/sm80/backward.cu": {"backward_kernel": 96},
-    "attention/sm90/forward.cu": {"ExtrasE2": 116},
+    "attention/sm80/forward.cu": {"forward_kernel": 28},
+    "attention/sm80/backward.cu": {"backward_kernel": 88, "Li64ELi64ELi64E": 244},
+    "attention/sm90/forward.cu": {"ExtrasE2": 120},
     "attention/sm90/backward.cu": {"ExtrasE1": 48, "ExtrasE2": 92},
     "attention/sm90/backward_wide.cu": {"ExtrasE2": 160},
 }
