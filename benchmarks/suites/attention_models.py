@@ -89,7 +89,7 @@ def case(call: Problem, variants: dict[str, Any], baseline: str, name: str = "")
 
 
 def beside_cudnn() -> Iterator[Case]:
-    dropping = tuple(call._replace(rate=0.1) for call in CALLS if not call.one_query)
+    dropping = tuple(call._replace(rate=0.1) for call in CALLS)
     for call in (*CALLS, *dropping, *OTHER_SHAPES):
         variants: dict[str, Any] = {"jaxops": attend, "cuDNN": functools.partial(stock, "cudnn")}
         if call.rate:
