@@ -16,7 +16,7 @@ struct Forward {
   float epsilon;
 };
 
-constexpr int kMaxTeam = 512;
+constexpr int kMaxTeam = 512, kMaxRoomyTeam = 256;
 constexpr int kMaxGridHeight = 65535;
 constexpr int kSharedBlock = 128;  // the threads of a block that small teams share
 constexpr int kNarrowTeam = 8;     // whose loads take whole cache lines
@@ -32,11 +32,11 @@ enum class Form {
   kDropout,  // a sum with a draw for each element
 };
 
-// With 16-bit sums a thread has 64 registers, or 80 if kRoomy, which needs a small block.
+// With 16-bit sums a thread has 64 registers, or 80 if kRoomy, which needs a smaller block.
 template <class T, class Sum, bool kRegular, Form kForm, bool kRoomy = false>
-__global__ void __launch_bounds__(kRoomy ? kSharedBlock : kMaxTeam, kRoomy             ? 6
-                                                                    : sizeof(Sum) == 2 ? 2
-                                                                                       : 1)
+__global__ void __launch_bounds__(kRoomy ? kMaxRoomyTeam : kMaxTeam, kRoomy             ? 3
+                                                                     : sizeof(Sum) == 2 ? 2
+                                                                                        : 1)
     forward_kernel(const __grid_constant__ Forward<T, Sum> op) {
   constexpr bool kPlain = kForm == Form::kPlain;
   constexpr int kHeld = held_packs(kPlain);
@@ -174,7 +174,7 @@ void dropout_add_norm(Call& call) {
                                  : forward_kernel<T, Sum, regular, Form::kSum>;
                // Philox gains more from the registers than small blocks lose by being fewer.
                if constexpr (regular && sizeof(Sum) == 2) {
-                 if (problem.draws == Draws::kElements && team <= kSharedBlock) {
+                 if (problem.draws == Draws::kElements && team <= kMaxRoomyTeam) {
                    kernel = forward_kernel<T, Sum, true, Form::kDropout, true>;
                  }
                }
