@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 Function = Callable[..., Any]
+HOT_ROUNDS = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Case:
         flops: The op's arithmetic, to state speed in TFLOP/s instead.
         baseline: The variant that the speed-up and the temporaries are compared with.
         sweep: The case's place in a line chart. Other cases share a bar chart.
+        rounds: The variants take turns so many times, and each one's median round counts. Use
+            `HOT_ROUNDS` for work that drives a GPU to its power limit.
     """
 
     name: str
@@ -53,6 +56,7 @@ class Case:
     flops: float | None = None
     baseline: str = "stock"
     sweep: Sweep | None = None
+    rounds: int = 1
 
 
 def on_gpu() -> bool:

@@ -127,7 +127,17 @@ def _time_case(case: Case, inputs: Compiling, programs: dict[str, list[Compiling
             return {"ms": variant.milliseconds()}
         return min(map(time_program, programs[name]), key=lambda result: result["ms"])
 
-    return {name: _attempt(time_variant, name) for name in case.variants}
+    rounds = [
+        {name: _attempt(time_variant, name) for name in case.variants} for _ in range(case.rounds)
+    ]
+    return {name: _median([results[name] for results in rounds]) for name in case.variants}
+
+
+def _median(results: list[Record]) -> Record:
+    """The middle result by time, or the first failure."""
+    if failures := [result for result in results if "ms" not in result]:
+        return failures[0]
+    return sorted(results, key=lambda result: result["ms"])[len(results) // 2]
 
 
 def _attempt(action: Callable[..., Record], *args: Any) -> Record:

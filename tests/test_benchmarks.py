@@ -51,6 +51,14 @@ def test_a_failing_variant_is_recorded_and_the_rest_are_timed(tmp_path, monkeypa
     assert "reshape" in run["cases"][0]["variants"]["broken"]["error"]
 
 
+def test_variants_take_turns_and_the_median_round_counts(monkeypatch):
+    times = iter([9.0, 1.0, 3.0, 2.0, 4.0, 8.0])
+    monkeypatch.setattr(measure, "milliseconds", lambda f, args: next(times))
+    case = Case("a", lambda: (jnp.ones(2),), {"jaxops": jnp.sin, "stock": jnp.cos}, rounds=3)
+    (record,) = measure.run([case])
+    assert {name: v["ms"] for name, v in record["variants"].items()} == {"jaxops": 4, "stock": 2}
+
+
 def test_the_report_rewrites_only_the_marked_part(tmp_path):
     variants = {"jaxops": {"ms": 2.0, "temporaries": 0}, "stock": {"ms": 5.0, "temporaries": 2**20}}
     case = {"bytes": None, "flops": 4e11, "baseline": "stock", "variants": variants}

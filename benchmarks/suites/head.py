@@ -15,7 +15,7 @@ import optax
 from jax import Array
 
 import jaxops
-from benchmarks.case import Case, label, normal, on_gpu
+from benchmarks.case import HOT_ROUNDS, Case, label, normal, on_gpu
 
 SHAPES = (16384, 768, 50304), (16384, 2048, 128256), (8192, 2304, 256000)
 
@@ -46,6 +46,7 @@ def head(rows: int, width: int, classes: int) -> Case:
         inputs,
         {name: jax.value_and_grad(loss, (0, 1)) for name, loss in losses.items()} | {"bare": bare},
         flops=6 * rows * width * classes,
+        rounds=HOT_ROUNDS,
     )
 
 

@@ -17,7 +17,17 @@ import jax.numpy as jnp
 from jax import Array
 
 import jaxops
-from benchmarks.case import Case, Function, both, both_variants, label, normal, on_gpu, ours
+from benchmarks.case import (
+    HOT_ROUNDS,
+    Case,
+    Function,
+    both,
+    both_variants,
+    label,
+    normal,
+    on_gpu,
+    ours,
+)
 from benchmarks.suites.dropout import RATE, stock_dropout
 
 Sizes = tuple[int, int, int]
@@ -89,6 +99,7 @@ def mlp(sizes: Sizes, *, gated: bool, rate: float = 0) -> Case:
         inputs,
         {**variants, "bare": bare, "stock": both(stock, wrt)},
         flops=(18 if gated else 12) * math.prod(sizes),
+        rounds=HOT_ROUNDS,
     )
 
 
