@@ -116,6 +116,9 @@ def norms(x, backend):
     stacked = x[: len(x) // 3 * 3].reshape(3, -1, x.shape[1])
     return [
         both_passes(layer_norm, x, vector, x.astype(F32), vector),
+        both_passes(
+            lambda x: jaxops.dropout_add_rms_norm(KEY, x, None, x, None, 0.3, backend=backend), x
+        ),
         both_passes(lambda x: jaxops.rms_norm(x, None, backend=backend), x),
         both_passes(
             lambda y: jaxops.rms_norm(y, vector, dtype=x.dtype, backend=backend), x.astype(F32)
