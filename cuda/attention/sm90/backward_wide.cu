@@ -58,6 +58,8 @@ __device__ __forceinline__ Operand<kQueries> make_weights(const Problem& p, Shar
   changes.apply(p, scores, &slopes);
   if (step.partial()) seen.hide_rest(scores);
   statistics.exponentiate(scores, p.logit_scale, any_large);
+  // Orders those reads before the next copy to the statistics, as `share` does for the second.
+  cutlass::arch::fence_view_async_shared();
 
   Tile<kQueries> sloped = scores;
   if constexpr (V::kChanges) slopes.apply(p, sloped);
