@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -73,6 +75,20 @@ def ours(op: Function, *backends: str) -> dict[str, Function]:
     """Variants of `op`: the default backend and, on a GPU, each of `backends`."""
     named = {f"jaxops {name}": functools.partial(op, backend=name) for name in backends}
     return {"jaxops": op, **(named if on_gpu() else {})}
+
+
+def with_variables(function: Function, **variables: str) -> Function:
+    """`function`, traced with these environment variables.
+
+    Only Python's view changes. Writing the real environment crashes the threads that are compiling
+    other cases, since XLA reads it without a lock.
+    """
+
+    def run(*args: Any) -> Any:
+        with mock.patch("os.environ", os.environ | variables):
+            return function(*args)
+
+    return run
 
 
 def both(function: Function, wrt: Sequence[int]) -> Function:

@@ -14,7 +14,7 @@ from benchmarks import __main__ as command
 from benchmarks import measure, report, suites
 from benchmarks.case import Case, External, Sweep, stock_both
 from benchmarks.peers import Problem
-from benchmarks.suites import attention
+from benchmarks.suites import attention, products
 from tests.helpers import lowered_text
 
 
@@ -93,6 +93,17 @@ def test_the_ampere_kernels_are_forced_without_writing_the_environment():
     function = functools.partial(attention.attend_sm80, problem)
     with mock.patch.object(os, "putenv") as putenv:
         assert "kernels = 80" in lowered_text(function, "cuda", jax.random.key(0), x, x, x)
+    putenv.assert_not_called()
+
+
+def test_the_products_kernels_are_forced_without_writing_the_environment(monkeypatch):
+    monkeypatch.setattr(products, "on_gpu", lambda: True)
+    case = products.linear((256, 64, 256))
+    inputs = case.inputs()
+    with mock.patch.object(os, "putenv") as putenv:
+        for name in "fused", "separate":
+            text = lowered_text(case.variants[name], "cuda", *inputs)
+            assert ("jaxops_hidden_layer" in text) == (name == "fused")
     putenv.assert_not_called()
 
 

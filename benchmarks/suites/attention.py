@@ -7,10 +7,8 @@ that takes no key; it and PyTorch's FlashAttention-2 are timed in processes of t
 """
 
 import functools
-import os
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +17,7 @@ from jax import Array
 
 import jaxops
 from benchmarks import peers
-from benchmarks.case import Case, External, Function, Variant, both, normal, on_gpu
+from benchmarks.case import Case, External, Function, Variant, both, normal, on_gpu, with_variables
 from benchmarks.peers import Problem
 
 SHAPES = [
@@ -38,11 +36,7 @@ def attend(problem: Problem, key: Array, *qkv: Any) -> Array:
     )
 
 
-def attend_sm80(problem: Problem, key: Array, *qkv: Any) -> Array:
-    # Only Python's view changes. Writing the real environment crashes the threads that are
-    # compiling other cases, since XLA reads it without a lock.
-    with mock.patch("os.environ", os.environ | {"JAXOPS_ATTENTION_KERNELS": "sm80"}):
-        return attend(problem, key, *qkv)
+attend_sm80 = with_variables(attend, JAXOPS_ATTENTION_KERNELS="sm80")
 
 
 def cudnn(problem: Problem, key: Array, q: Array, k: Array, v: Array) -> Array:

@@ -5,25 +5,18 @@ The cases are from the suites of the same ops, and all are forward and backward.
 """
 
 import dataclasses
-import os
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import jax.numpy as jnp
 
-from benchmarks.case import Case, on_gpu
+from benchmarks.case import Case, on_gpu, with_variables
 from benchmarks.suites import attention, cross_entropy, norm, products, rotary
 
 
 def on_pallas(case: Case, prefix: str = "") -> Case:
     default: Any = case.variants["jaxops"]
-
-    def pallas(*inputs: Any) -> Any:
-        # Only Python's view changes, since XLA reads the real environment without a lock.
-        with mock.patch("os.environ", os.environ | {"JAXOPS_BACKEND": "pallas"}):
-            return default(*inputs)
-
+    pallas = with_variables(default, JAXOPS_BACKEND="pallas")
     variants = {"jaxops pallas": pallas, "jaxops": default}
     return dataclasses.replace(case, name=prefix + case.name, variants=variants, baseline="jaxops")
 

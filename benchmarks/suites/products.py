@@ -7,10 +7,8 @@ expression. A gated activation reads `gate` and `up` twice and `dy` once, and wr
 """
 
 import math
-import os
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +25,7 @@ from benchmarks.case import (
     normal,
     on_gpu,
     ours,
+    with_variables,
 )
 from benchmarks.suites.dropout import RATE, stock_dropout
 
@@ -35,12 +34,8 @@ Sizes = tuple[int, int, int]
 
 def routes(op: Function) -> dict[str, Function]:
     """`op` by default and, on a GPU, with each choice of kernels."""
-
-    def forced(kernels: str) -> Function:
-        return mock.patch.dict(os.environ, JAXOPS_PRODUCT_KERNELS=kernels)(lambda *args: op(*args))
-
-    named = {name: forced(name) for name in ("fused", "separate") if on_gpu()}
-    return {"jaxops": op, **named}
+    names = ("fused", "separate") if on_gpu() else ()
+    return {"jaxops": op, **{n: with_variables(op, JAXOPS_PRODUCT_KERNELS=n) for n in names}}
 
 
 def layer_inputs(sizes: Sizes, *weights: tuple[int, ...]) -> tuple[Array, ...]:
