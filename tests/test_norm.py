@@ -116,6 +116,8 @@ CASES = {
     "one column": (inputs((3, 1)), dict(centred=False)),
     "narrow": (inputs((3, 101, 24), F16, parameters=F16), {}),
     "bert": (inputs((70, 768), BF16), dict(post_norm=True)),
+    "a warp's many rows": (inputs((3301, 520), F16), {}),
+    "a warp's plain rows": (inputs((4301, 576), BF16, without=("bias",)), dict(rate=0)),
     "float32 stream": (inputs((37, 1032), BF16, F32), dict(centred=False)),
     "odd": (inputs((67, 333), BF16, parameters=BF16), {}),
     "plain": (inputs((9, 256), without=("bias", "residual")), dict(rate=0)),
