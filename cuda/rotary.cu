@@ -285,15 +285,10 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocks)
   const int64_t item = blockIdx.x / groups;
   Features scale = lane.scale(op.scale, item), dscale{};
 
-  int64_t first = int64_t{blockIdx.x % groups} * problem.block_teams();
-  // Where the registers allow it, a run is located during the loads of the one before.
-  constexpr bool kAhead = kPiece == 2 || kPiece == 4;
-  Run next(problem, item, first, lane.team, kHeads);
 #pragma unroll 1
-  while (first < problem.item_runs()) {
-    const Run run = kAhead ? next : Run(problem, item, first, lane.team, kHeads);
-    first += int64_t{groups} * problem.block_teams();
-    next = Run(problem, item, first, lane.team, kHeads);
+  for (int64_t first = int64_t{blockIdx.x % groups} * problem.block_teams();
+       first < problem.item_runs(); first += int64_t{groups} * problem.block_teams()) {
+    const Run run(problem, item, first, lane.team, kHeads);
     Held<T> x[kHeads], dy[kHeads];
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) {

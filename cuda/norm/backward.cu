@@ -11,6 +11,7 @@ namespace jaxops::norm {
 namespace {
 
 constexpr int kParameters = 3;    // scale, shift and bias
+constexpr int kHeld = 2;          // the packs of a row that a thread owns
 constexpr int kMaxThreads = 512;  // on a multiprocessor, at 128 registers each
 
 // Block `g` of `groups` takes the rows whose number is `g` modulo `groups`.
@@ -34,21 +35,17 @@ struct Backward {
   Sum* dresidual;
   float* partial;  // (items, groups, the number wanted, width)
   bool wanted[kParameters];
-};
 
-// Where the operands of a thread's pack `k` lie in a stage. It owns kHeld packs of a row.
-template <int kHeld, class T, class Sum>
-struct Layout {
-  __device__ static constexpr int sum(int k) { return k * kWords<Sum>; }
-  __device__ static constexpr int dnormed(int k) { return sum(kHeld) + k * kWords<T>; }
-  __device__ static constexpr int dsum(int k) { return dnormed(kHeld) + sum(k); }
-  __host__ __device__ static constexpr int words(bool has_dsum) {
-    return kHeld * (kWords<T> + kWords<Sum> * (has_dsum ? 2 : 1));
+  // Where the operands of a thread's pack `k` lie in a stage.
+  __device__ static constexpr int sum_word(int k) { return k * kWords<Sum>; }
+  __device__ static constexpr int dnormed_word(int k) { return sum_word(kHeld) + k * kWords<T>; }
+  __device__ static constexpr int dsum_word(int k) { return dnormed_word(kHeld) + sum_word(k); }
+  __host__ __device__ int stage_words() const {
+    return kHeld * (kWords<T> + kWords<Sum> * (dsum ? 2 : 1));
   }
 };
 
 // Sums `packs` over the block's teams into `to`, a row whose `first` column is the block's.
-template <int kHeld>
 __device__ __forceinline__ void sum_over_teams(float* shared, const Pack<float> (&packs)[kHeld],
                                                float* to, int first, int width) {
   const int columns = kHeld * blockDim.x * kPack;
@@ -68,16 +65,14 @@ __device__ __forceinline__ void sum_over_teams(float* shared, const Pack<float> 
   }
 }
 
-// The threads on a multiprocessor. With 96 registers each, two rows of just over 4096 fit. A third
-// pack needs more of them.
-template <int kHeld, bool kSimple, class Sum>
-constexpr int kResident = kMaxThreads + (kSimple && sizeof(Sum) == 2) * 128 - (kHeld - 2) * 128;
+// The threads on a multiprocessor. With 96 registers each, two rows of just over 4096 fit.
+template <bool kSimple, class Sum>
+constexpr int kResident = kSimple && sizeof(Sum) == 2 ? 640 : kMaxThreads;
 
 // kSimple promises rows of one slice, with no dropout and no gradient of a bias.
-template <int kHeld, bool kRegular, bool kSimple, class T, class Sum>
-__global__ void __launch_bounds__((kResident<kHeld, kSimple, Sum>), 1)
+template <bool kRegular, bool kSimple, class T, class Sum>
+__global__ void __launch_bounds__((kResident<kSimple, Sum>), 1)
     backward_kernel(const __grid_constant__ Backward<T, Sum> op, const Schedule schedule) {
-  using At = Layout<kHeld, T, Sum>;
   extern __shared__ uint4 staged[];
   const Problem& problem = op.problem;
   const unsigned slices = kSimple ? 1 : schedule.slices, slice = blockIdx.x % slices;
@@ -97,14 +92,14 @@ __global__ void __launch_bounds__((kResident<kHeld, kSimple, Sum>), 1)
     }
   };
 
-  int place = thread / kWarp * kWarp * At::words(op.dsum) + thread % kWarp;
-  const int flip = place ^ (place + schedule.ahead * At::words(op.dsum) * blockDim.x * blockDim.y);
+  int place = thread / kWarp * kWarp * op.stage_words() + thread % kWarp;
+  const int flip = place ^ (place + schedule.ahead * op.stage_words() * blockDim.x * blockDim.y);
   const auto fetch = [&](Window<kRegular> first, int64_t number) {
     const Stage stage{staged + place};
     sites(first, number < problem.rows, [&](auto site, int k) {
-      stage.fetch(At::sum(k), site, op.sum);
-      stage.fetch(At::dnormed(k), site, op.dnormed);
-      if (op.dsum) stage.fetch(At::dsum(k), site, op.dsum);
+      stage.fetch(op.sum_word(k), site, op.sum);
+      stage.fetch(op.dnormed_word(k), site, op.dnormed);
+      if (op.dsum) stage.fetch(op.dsum_word(k), site, op.dsum);
     });
     commit_fetches();
   };
@@ -162,11 +157,12 @@ __global__ void __launch_bounds__((kResident<kHeld, kSimple, Sum>), 1)
     const auto row = dropout.row(problem, draws, number);
     schedule.ahead ? await_fetches<1>() : await_fetches<0>();
     if (!kRegular && window.column < 0) {
-      stage.clear<Sum>(At::sum(0), -window.column);
-      stage.clear<T>(At::dnormed(0), -window.column);
+      stage.clear<Sum>(op.sum_word(0), -window.column);
+      stage.clear<T>(op.dnormed_word(0), -window.column);
     }
     sites(window, exists, [&](auto, int k) {
-      const Pack<float> sum = stage.read<Sum>(At::sum(k)), dy = stage.read<T>(At::dnormed(k));
+      const Pack<float> sum = stage.read<Sum>(op.sum_word(k)),
+                        dy = stage.read<T>(op.dnormed_word(k));
 #pragma unroll
       for (int i = 0; i < kPack; ++i) {
         const float product = dy[i] * unit(sum[i]);
@@ -180,8 +176,9 @@ __global__ void __launch_bounds__((kResident<kHeld, kSimple, Sum>), 1)
     if (!problem.centred) means.x = 0.0f;
 
     sites(window, exists, [&](auto site, int k) {
-      const Pack<float> sum = stage.read<Sum>(At::sum(k)), dy = stage.read<T>(At::dnormed(k));
-      Pack<float> dsum = op.dsum ? stage.read<Sum>(At::dsum(k)) : Pack<float>{};
+      const Pack<float> sum = stage.read<Sum>(op.sum_word(k)),
+                        dy = stage.read<T>(op.dnormed_word(k));
+      Pack<float> dsum = op.dsum ? stage.read<Sum>(op.dsum_word(k)) : Pack<float>{};
 #pragma unroll
       for (int i = 0; i < kPack; ++i) {
         dsum[i] += (dy[i] * scale[k][i] - means.x - unit(sum[i]) * means.y) * inverse_deviation;
@@ -229,7 +226,7 @@ int64_t count_groups(const Problem& problem, int64_t wave, int teams, int64_t ma
 }
 
 // Returns the number of groups.
-template <int kHeld, bool kRegular, class T, class Sum>
+template <bool kRegular, class T, class Sum>
 int launch(const Call& call, const Backward<T, Sum>& op, int64_t max_groups) {
   constexpr int kReservedBytes = 2048;  // the driver's and the reducer's shared memory
   constexpr int kMinTeam = 4;           // so that a team's loads take whole sectors
@@ -237,14 +234,14 @@ int launch(const Call& call, const Backward<T, Sum>& op, int64_t max_groups) {
   const int slices = ceil_div(problem.packs, kHeld * kMaxThreads);
   const int team = std::max<int>(ceil_div(problem.packs, kHeld * slices), kMinTeam);
   const bool simple = slices == 1 && problem.draws == Draws::kNothing && !op.wanted[2];
-  const auto kernel = simple ? backward_kernel<kHeld, kRegular, true, T, Sum>
-                             : backward_kernel<kHeld, kRegular, false, T, Sum>;
+  const auto kernel =
+      simple ? backward_kernel<kRegular, true, T, Sum> : backward_kernel<kRegular, false, T, Sum>;
 
   // A second stage is worth more than further threads.
   const int memory = device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
-  const int thread_bytes = Layout<kHeld, T, Sum>::words(op.dsum) * Stage::kWordBytes;
-  const bool roomy = 2 * (kResident<kHeld, true, Sum> * thread_bytes + kReservedBytes) <= memory;
-  const int most = simple && roomy ? kResident<kHeld, true, Sum> : kResident<kHeld, false, Sum>;
+  const int thread_bytes = op.stage_words() * Stage::kWordBytes;
+  const bool roomy = 2 * (kResident<true, Sum> * thread_bytes + kReservedBytes) <= memory;
+  const int most = simple && roomy ? kResident<true, Sum> : kMaxThreads;
   // Larger blocks leave fewer partial sums, and smaller ones wait less at their barriers.
   const dim3 block = team_block(team, team >= 128 ? most : most / 2);
   const int threads = block.x * block.y, resident = most / threads;
@@ -296,13 +293,7 @@ void dropout_add_norm_backward(Call& call) {
                               optional_data<Sum>(dresidual, sum.size),
                               partial,
                               {bool(vectors[0]), bool(vectors[1]), bool(vectors[2])}};
-    const int groups = [&] {
-      // With three packs a thread, one warp takes a row of up to 768, and needs no barrier.
-      if constexpr (regular && sizeof(Sum) == 2) {
-        if (ceil_div(problem.packs, kWarp) == 3) return launch<3, true>(call, op, max_groups);
-      }
-      return launch<2, regular>(call, op, max_groups);
-    }();
+    const int groups = launch<regular>(call, op, max_groups);
     sum_groups(call, partial, gradients, problem.items, groups, problem.width);
   });
 }
