@@ -24,7 +24,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         metavar="WEIGHT",
         help="of the loss that evens out the experts' loads (default: as config.json says)",
     )
-    add("--quantize", choices=["fp8"], help="the operands of the blocks' dense products")
+    add("--quantize", choices=["fp8"], help="the operands of the blocks' products")
     args = options.parse(parser, argv, "HuggingFaceTB/SmolLM2-135M")
     if args.router_loss is not None and not 0 <= args.router_loss < math.inf:
         parser.error(f"--router-loss must be 0 or more, got {args.router_loss}")

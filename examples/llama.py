@@ -226,11 +226,11 @@ class Llama(LanguageModel):
         return self._run(batch.tokens, batch.positions, batch.segment_ids, empty)
 
     def use_fp8(self) -> None:
-        """For the blocks' products, bar the experts' and the adapters'."""
+        """For the blocks' products, bar the routers' and the adapters'."""
         for _, layer in nnx.iter_modules(self):
             if isinstance(layer, Projection):
                 layer.dot_general = jaxops.fp8_dot_general
-            elif isinstance(layer, MLP):
+            elif isinstance(layer, MLP | Experts):
                 layer.quantize = "fp8"
 
     def add_adapters(self, rank: int, scale: float, rate: float, rngs: nnx.Rngs) -> None:

@@ -20,6 +20,7 @@ from jaxops._ops.math.table import TABLE
 from tests.helpers import assert_close, custom_calls, handler_names, normal
 from tests.ops.attention import cases as attention_cases
 from tests.ops.attention.cases import KEY
+from tests.ops.fp8.reference import whole
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 DROPOUT = dict(dropout_rate=0.3, dropout_key=KEY)
@@ -130,6 +131,35 @@ def experts(x, backend):
         both_passes(gated, x, weights, up, down),
         both_passes(plain, x, bias),
         both_passes(lambda *args: jaxops.ragged_dot(*args, sizes, **on), x, up),
+    ]
+
+
+def fp8_layers(x, backend):
+    """With a 7 in each line of integers the first sums are exact, so that no later code differs."""
+    on, (rows, width) = dict(quantize="fp8", backend=backend), x.shape
+    x, hidden = jnp.asarray(whole(0, x.shape), BF16), 272 if width < 1000 else 4112
+    up, gate, down = (
+        np.stack([whole(seed + e, shape) for e in range(3)]).astype(BF16) / BF16(16)
+        for seed, shape in [(1, (width, hidden)), (4, (width, hidden)), (7, (hidden, 48))]
+    )
+    bias, rng = up[:, 0].astype(F32), np.random.default_rng(0)
+    chosen = rng.choice(np.int32([-1, 0, 2]), (rows, 2), p=[0.1, 0.7, 0.2])
+
+    def swiglu(x, up, gate, down):
+        return jaxops.mlp(x, up, down, gate=gate, activation="silu", **on)
+
+    def gated(x, bias):
+        return jaxops.mlp(x, up[0], down[0], gate=gate[0], gate_bias=bias, **DROPOUT, **on)
+
+    def experts(x, weights, up, down, bias):
+        options = dict(gate=gate, up_bias=bias, activation="clamped_swiglu")
+        return jaxops.moe(x, chosen, weights, up, down, **options, **on)
+
+    return [
+        both_passes(swiglu, x, up[0], gate[0], down[0]),
+        both_passes(gated, x, bias[0]),
+        both_passes(lambda *args: jaxops.linear(*args, "gelu", **on), x, up[0], bias[0]),
+        both_passes(experts, x, x[:, :2], up, down, bias),
     ]
 
 
@@ -245,6 +275,9 @@ CASES = [
     (elementwise, (37, 333), F32),
     (elementwise, (2048, 1024), F16),
     (experts, (200, 72), BF16),
+    (fp8_layers, (300, 80), BF16),
+    (fp8_layers, (2100, 16), BF16),
+    (fp8_layers, (9, 1040), BF16),
     (heads, (300, 72), BF16),
     (hidden_layers, (70, 72), F16),
     (hidden_layers, (1100, 200), BF16),
@@ -303,7 +336,7 @@ def test_matches_the_definition(function, shape, dtype):
     with jax.default_device(jax.devices("cpu")[0]):
         expected = jax.jit(functools.partial(function, backend="xla"))(x)
     # Those are two products, one after the other.
-    roundings = 4 if function in (adapters, experts) else 2
+    roundings = 4 if function in (adapters, experts, fp8_layers) else 2
     tolerance = max(roundings * float(jnp.finfo(dtype).eps), 1e-5)
     # A norm's gradient, or a softmax's, can cancel to less than the rounding of its terms.
     assert_close(actual, expected, tolerance, floor=0.25)

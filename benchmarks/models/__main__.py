@@ -29,12 +29,14 @@ class Model(NamedTuple):
     detailed: bool = True
 
 
-# The first two variants of a model are profiled. Ours always has XLA's default flags.
+# The first two variants of a model are profiled, and ours in fp8. Ours always has XLA's default flags.
 WITHOUT_DROPOUT = {
     "jaxops": Variant("jaxops"),
     "stock with cuDNN attention, cuBLAS": Variant("cudnn", cublas=True),
     "stock with cuDNN attention": Variant("cudnn"),
 }
+WITH_FP8 = WITHOUT_DROPOUT | {"jaxops, fp8": Variant("jaxops", fp8=True)}
+STOCK_FP8 = {"stock with cuDNN attention, fp8, cuBLAS": Variant("cudnn", cublas=True, fp8=True)}
 WITH_DROPOUT = {
     "jaxops, dropout 0.1": Variant("jaxops", 0.1),
     "stock with cuDNN attention, no dropout, cuBLAS": Variant("cudnn", cublas=True),
@@ -84,11 +86,11 @@ GRANITE = dataclasses.replace(
     k=8,
 )
 MODELS = {
-    "Llama-1B, 4 x 2048": Model(LLAMA, WITHOUT_DROPOUT),
+    "Llama-1B, 4 x 2048": Model(LLAMA, WITH_FP8),
     "Llama-1B in a scan, 4 x 2048": Model(dataclasses.replace(LLAMA, scan=True), WITHOUT_DROPOUT),
-    "Llama-8B's blocks, 2 x 4096": Model(LARGE_BLOCKS, WITHOUT_DROPOUT),
-    "Qwen-0.6B, 4 x 4096": Model(QWEN, WITHOUT_DROPOUT),
-    "Granite-1B, 2 x 4096": Model(GRANITE, WITHOUT_DROPOUT),
+    "Llama-8B's blocks, 2 x 4096": Model(LARGE_BLOCKS, WITH_FP8 | STOCK_FP8),
+    "Qwen-0.6B, 4 x 4096": Model(QWEN, WITH_FP8),
+    "Granite-1B, 2 x 4096": Model(GRANITE, WITH_FP8),
     "GPT-2 small, 16 x 1024": Model(GPT2, WITH_DROPOUT | STOCK_DROPOUT),
     "BERT-base, 32 x 512": Model(BERT, WITH_DROPOUT | STOCK_DROPOUT),
     "BERT-base, 32 x 512, padded": Model(
@@ -135,7 +137,8 @@ def run_all(models: Mapping[str, Model], traces: Path | None) -> Iterator[Record
     say("Profiling")  # Afterwards, so that the profiler slows no timing.
     for title, (workload, variants, detailed) in models.items():
         trainer = steps.Trainer(workload, programs[workload])
-        for name in list(variants)[:2] if detailed else []:
+        chosen = [n for i, (n, v) in enumerate(variants.items()) if i < 2 or (v.fused and v.fp8)]
+        for name in chosen if detailed else []:
             if not (future := programs[workload].steps[name]).exception():
                 folder = traces and traces / re.sub(r"\W+", "-", f"{title} {name}")
                 found = kernels.profile(trainer, future.result(), folder)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ import jaxops
 import jaxops.linen
 from benchmarks.models.experts import StockExperts
 from benchmarks.models.workload import Variant, Workload, rows_of, stock_loss
+from benchmarks.peers import xla_fp8
 
 ROTARY_BASE = 500_000
 Tables = tuple[Array, Array]  # the cosines and sines of the rotary angles
@@ -49,23 +51,26 @@ class _Projection(linen.Module):
     """A product with a matrix, which is stored in the shape that Flax's attention layer has."""
 
     shape: tuple[int, ...]
+    fp8: bool
 
     @linen.compact
     def __call__(self, x: Array) -> Array:
         kernel = self.param("kernel", linen.initializers.lecun_normal(), self.shape)
-        return x @ kernel.astype(x.dtype).reshape(x.shape[-1], -1)
+        matrix = kernel.astype(x.dtype).reshape(x.shape[-1], -1)
+        return xla_fp8.matmul(x, matrix) if self.fp8 else x @ matrix
 
 
 class StockAttention(linen.Module):
     config: Config
-    cudnn: bool
+    variant: Variant
 
     @linen.compact
     def __call__(self, x: Array, *, is_causal: bool, rotary: Tables) -> Array:
         config, size = self.config, self.config.head_size
         heads = dict(query=config.heads, key=config.key_heads, value=config.key_heads)
+        projection = functools.partial(_Projection, fp8=self.variant.fp8)
         query, key, value = (
-            _Projection((config.width, count, size), name=name)(x).reshape(*x.shape[:2], -1, size)
+            projection((config.width, count, size), name=name)(x).reshape(*x.shape[:2], -1, size)
             for name, count in heads.items()
         )
         out = jax.nn.dot_product_attention(
@@ -73,9 +78,9 @@ class StockAttention(linen.Module):
             self._turn("key_ln", key, rotary),
             value,
             is_causal=is_causal,
-            implementation="cudnn" if self.cudnn else "xla",
+            implementation="cudnn" if self.variant.attention == "cudnn" else "xla",
         )
-        outward = _Projection((config.heads, size, config.width), name="out")
+        outward = projection((config.heads, size, config.width), name="out")
         return outward(out.reshape(*x.shape[:2], -1))
 
     def _turn(self, name: str, x: Array, tables: Tables) -> Array:
@@ -89,12 +94,13 @@ class StockAttention(linen.Module):
 
 class StockGatedMLP(linen.Module):
     hidden: int
+    fp8: bool
 
     @linen.compact
     def __call__(self, x: Array) -> Array:
-        dense = functools.partial(linen.Dense, use_bias=False, dtype=x.dtype)
-        gate, up = (dense(self.hidden, name=name)(x) for name in ("gate", "up"))
-        return dense(x.shape[-1], name="down")(jax.nn.silu(gate) * up)
+        shape = x.shape[-1], self.hidden
+        gate, up = (_Projection(shape, self.fp8, name=name)(x) for name in ("gate", "up"))
+        return _Projection(shape[::-1], self.fp8, name="down")(jax.nn.silu(gate) * up)
 
 
 def add_norm(
@@ -123,7 +129,7 @@ class Block(linen.Module):
     def _attention(self, name: str) -> linen.Module:
         config = self.config
         if not self.variant.fused:
-            return StockAttention(config, self.variant.attention == "cudnn", name=name)
+            return StockAttention(config, self.variant, name=name)
         return jaxops.linen.MultiHeadAttention(
             config.heads,
             qkv_features=config.heads * config.head_size,
@@ -131,19 +137,21 @@ class Block(linen.Module):
             normalize_qk="rms" if config.head_norms else False,
             use_bias=False,
             dtype=config.dtype,
+            quantize=self.variant.quantize,
             name=name,
         )
 
     def _mlp(self, name: str) -> linen.Module:
         config = self.config
+        options: Any = dict(dtype=config.dtype, quantize=self.variant.quantize, name=name)
         if config.experts:
             sizes = config.hidden, config.experts, config.k
             if not self.variant.fused:
                 return StockExperts(*sizes, name=name)
-            return jaxops.linen.MoE(*sizes, dtype=config.dtype, name=name)
+            return jaxops.linen.MoE(*sizes, **options)
         if not self.variant.fused:
-            return StockGatedMLP(config.hidden, name=name)
-        return jaxops.linen.GatedMLP(config.hidden, use_bias=False, dtype=config.dtype, name=name)
+            return StockGatedMLP(config.hidden, self.variant.fp8, name=name)
+        return jaxops.linen.GatedMLP(config.hidden, use_bias=False, **options)
 
 
 class _Iteration(linen.Module):
@@ -186,5 +194,6 @@ class Decoder(linen.Module):
         if not config.tied:
             words = linen.Embed(config.vocabulary, config.width, dtype=config.dtype, name="head")
         if variant.fused:
-            return jaxops.linear_cross_entropy(x, words.embedding.T, labels)
+            quantize: Any = "fp8" if variant.fp8_head else None
+            return jaxops.linear_cross_entropy(x, words.embedding.T, labels, quantize=quantize)
         return stock_loss(words, x, labels)

@@ -17,6 +17,7 @@ PRODUCTS, ATTENTION = "Matrix products, with their epilogues", "Attention"
 KINDS = {
     ATTENTION: r"jaxops(::|\d+)attention|^(attend|sum_over_\w+)_mosaic|cudnn|fmha",
     PRODUCTS: r"nvjet|gemm|cutlass|cublas|jaxops(::|\d+)products",
+    "fp8's casts, with the hidden layers": r"jaxops(::|\d+)fp8",
     "Other jaxops kernels": r"jaxops|mosaic_gpu",
     "AdamW, with the gradients' casts": rf"^{OPTIMIZER_SCOPE}:",
     "XLA's casts": r"convert_fusion|wrapped_convert",

@@ -34,6 +34,7 @@ class Form(NamedTuple):
 
     moments: Any = None
     fused: bool = True
+    variant: Variant = Variant("jaxops")
 
 
 BFLOAT16 = {"bfloat16 moments, `step`": Form("bfloat16")}
@@ -46,6 +47,10 @@ MODELS: dict[str, tuple[Workload, dict[str, Form]]] = {
             **BFLOAT16,
             "bfloat16 moments, `update`": Form("bfloat16", fused=False),
             **CODED,
+            "bfloat16 moments, `step`, fp8": Form("bfloat16", variant=Variant("jaxops", fp8=True)),
+            "the same, with the head in fp8": Form(
+                "bfloat16", variant=Variant("jaxops", fp8=True, fp8_head=True)
+            ),
         },
     ),
     "Llama-8B, 1 x 4096": (
@@ -68,7 +73,7 @@ def functions(workload: Workload, form: Form) -> tuple[Any, Any]:
 
     def step(state: Any, batch: Any) -> Any:
         params, moments = state
-        model = workload.model(Variant("jaxops"))
+        model = workload.model(form.variant)
         loss, grads = jax.value_and_grad(lambda p: model.apply({"params": p}, *batch))(params)
         return (tx.step if form.fused else through_update(tx))(grads, moments, params), loss
 

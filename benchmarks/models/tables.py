@@ -42,9 +42,13 @@ def _steps(run: Record) -> str:
     return report.markdown(rows)
 
 
+def _short(variant: str) -> str:
+    return "fp8" if "fp8" in variant else variant.split()[0].rstrip(",")
+
+
 def _kinds(run: Record) -> list[str]:
     columns = {
-        f"{model.partition(',')[0]}, {name.split()[0].rstrip(',')}": kernels.by_kind(found)
+        f"{model.partition(',')[0]}, {_short(name)}": kernels.by_kind(found)
         for model, record in run["models"].items()
         for name, result in record["variants"].items()
         if (found := result.get("kernels"))

@@ -15,15 +15,22 @@ class Variant:
     """`attention` is "jaxops", which brings all of its layers, "flax" or "cudnn".
 
     With `cublas`, XLA does not try Triton's products. It can then fold sums into cuBLAS's.
+    `fp8` is for the products of the decoders' blocks, and `fp8_head` for our head too.
     """
 
     attention: str
     rate: float = 0.0
     cublas: bool = False
+    fp8: bool = False
+    fp8_head: bool = False
 
     @property
     def fused(self) -> bool:
         return self.attention == "jaxops"
+
+    @property
+    def quantize(self) -> Any:
+        return "fp8" if self.fp8 else None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -52,7 +52,8 @@ class Kernel:
     `shared`: weights, which their functions give to XLA's products when `shard.items` is above 1.
 
     With `optional`, the implementations also take a call for the first result alone, and get it if
-    no other is used. So it is in the first run of a rematerialised forward pass.
+    no other is used. So it is in the first run of a rematerialised forward pass. With `trims`, they
+    take a call without any number of the last results.
 
     `multiplies` says that they may give an operand to XLA's products, which fail on some slices.
 
@@ -74,6 +75,7 @@ class Kernel:
         shared: Sequence[str] = (),
         main: str = "x",
         optional: bool = False,
+        trims: bool = False,
         multiplies: bool = False,
     ) -> None:
         self._name, self._exchanged, self._main = name, exchanged, main
@@ -86,8 +88,8 @@ class Kernel:
         primitive.def_impl(self._eager)
         ad.primitive_jvps[primitive] = self._jvp
         batching.primitive_batchers[primitive] = self._batch
-        if optional:
-            partial_eval.dce_rules[primitive] = _without_unused_results
+        if optional or trims:
+            partial_eval.dce_rules[primitive] = functools.partial(_without_unused_results, trims)
         mlir.register_lowering(primitive, functools.partial(self._lower, "other"))
         for platform in ("cpu", "cuda", "tpu"):
             mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform)
@@ -293,11 +295,12 @@ class Kernel:
         return self._bind(plan, None, *primals), jvp_through(definition, primals, tangents)[1]
 
 
-def _without_unused_results(used: list[bool], *more: Any) -> tuple[list[bool], Any]:
+def _without_unused_results(trims: bool, used: list[bool], *more: Any) -> tuple[list[bool], Any]:
     eqn = more[-1]  # From JAX 0.12 on, the live inputs come before it.
-    if any(used) and not any(used[1:]):
-        plan = dataclasses.replace(eqn.params["plan"], results=eqn.params["plan"].results[:1])
-        eqn = eqn.replace(outvars=eqn.outvars[:1], params=dict(plan=plan))
+    count = max((i + 1 for i, is_used in enumerate(used) if is_used), default=0)
+    if count == 1 or (count and trims):
+        plan = dataclasses.replace(eqn.params["plan"], results=eqn.params["plan"].results[:count])
+        eqn = eqn.replace(outvars=eqn.outvars[:count], params=dict(plan=plan))
     return [any(used)] * len(eqn.invars), eqn if any(used) else None
 
 

@@ -13,6 +13,7 @@ from jaxops._core import interception, items, partition, remat, tangent
 from jaxops._core.plan import Options
 
 _WHILE_TRACING = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True  # JAX 0.10 has only that
+_FORWARD_MODE = "forward mode takes its tangents from the definition."
 
 
 class Op:
@@ -100,8 +101,7 @@ class Op:
         def transpose(kernels: bool, kept: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
             options, saved = jax.tree.unflatten(kept_tree, kept)
             if not kernels:
-                reason = "forward mode takes its tangents from the definition."
-                options = dataclasses.replace(options, backend="xla", reason=reason)
+                options = dataclasses.replace(options, backend="xla", reason=_FORWARD_MODE)
             cotangents = jax.tree.unflatten(output_tree, cotangents)
             with jax.default_matmul_precision(options.precision):
                 names = frozenset(wanted)
@@ -110,6 +110,11 @@ class Op:
 
         pushed = tangent.push(transpose, kept, list(moving.values()), leaves)
         return outputs, jax.tree.unflatten(output_tree, pushed)
+
+
+def is_transposed(options: Options) -> bool:
+    """Whether it is forward mode that calls a `backward` with these options."""
+    return options.reason == _FORWARD_MODE
 
 
 def _moves(x: Any) -> bool:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax.linen.dtypes import canonicalize_dtype
 
 import jaxops
-from jaxops._core import checks
+from jaxops._core import checks, fp8
 from jaxops._flax.mlp import Affine
 from jaxops._ops.activation.arguments import checked_activation
 from jaxops._ops.ragged_dot import support
@@ -42,6 +42,7 @@ def check(layer: Any, shared_options: Mapping[str, Any] | None) -> None:
     support.check_experts(layer.num_experts, "num_experts")
     routing.checked_choice(layer.num_experts, layer.k, layer.score, layer.groups, layer.top_groups)
     checked_activation(layer.activation, joint=layer.gated)
+    fp8.checked(layer.quantize)
     if layer.shared_features and "activation" not in (shared_options or {}):
         try:
             checked_activation(layer.activation)
@@ -76,9 +77,8 @@ def router(layer: Any, options: Mapping[str, Any] | None) -> dict[str, Any]:
 
 def shared(layer: Any, width: int, options: Mapping[str, Any] | None) -> dict[str, Any]:
     """The arguments of the shared experts' MLP, but for those of its dropout."""
-    same = {
-        name: getattr(layer, name) for name in ("activation", "use_bias", "dtype", "param_dtype")
-    }
+    names = "activation", "use_bias", "dtype", "param_dtype", "quantize"
+    same = {name: getattr(layer, name) for name in names}
     sizes = dict(hidden_features=layer.shared_features, out_features=_out_features(layer, width))
     return same | sizes | dict(options or {})
 
@@ -110,7 +110,8 @@ def apply(
     operands |= {f"{name}_bias": bias for name, (_, bias) in parts.items()}
     dtype = canonicalize_dtype(x, *operands.values(), dtype=layer.dtype)
     x = checks.required("inputs", x).astype(dtype)
-    y = jaxops.moe(x, experts, weights, **operands, activation=layer.activation, **dropout)
+    options = dict(dropout, activation=layer.activation, quantize=layer.quantize)
+    y = jaxops.moe(x, experts, weights, **operands, **options)
     y = y if shared is None else y + shared
     if not return_routing:
         return y

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import linen
 from flax.typing import Dtype, Initializer
 
+from jaxops._core import fp8
 from jaxops._flax import experts, mlp
 from jaxops._ops.activation.choice import ActivationLike
 from jaxops._ops.route.api import Score
@@ -57,6 +58,7 @@ class MoE(linen.Module):
     use_bias: bool = False
     dtype: Dtype | None = None
     param_dtype: Dtype = jnp.float32
+    quantize: fp8.Quantize = None
     kernel_init: Initializer = experts.KERNEL_INIT
     bias_init: Initializer = linen.initializers.zeros
     down_options: Mapping[str, Any] | None = None

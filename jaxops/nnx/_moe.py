@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Dtype, Initializer
 
+from jaxops._core import fp8
 from jaxops._flax import experts, mlp
 from jaxops._ops.activation.choice import ActivationLike
 from jaxops._ops.route.api import Score
@@ -57,6 +58,7 @@ class MoE(nnx.Module):
       use_bias: whether the experts have biases.
       dtype: as in `nnx.Linear`. The router's is float32.
       param_dtype: as in `nnx.Linear`.
+      quantize: as in `jaxops.moe`, for the routed and the shared experts, and not the router.
       kernel_init: for the shape (experts, in, out). Give a variance-scaling one `batch_axis=0`.
       bias_init: for the shape (experts, out).
       down_options: `kernel_init` and `bias_init` for `down` alone.
@@ -86,6 +88,7 @@ class MoE(nnx.Module):
         use_bias: bool = False,
         dtype: Dtype | None = None,
         param_dtype: Dtype = jnp.float32,
+        quantize: fp8.Quantize = None,
         kernel_init: Initializer = experts.KERNEL_INIT,
         bias_init: Initializer = nnx.initializers.zeros,
         down_options: Mapping[str, Any] | None = None,
@@ -98,7 +101,7 @@ class MoE(nnx.Module):
         self.num_experts, self.k, self.groups, self.top_groups = num_experts, k, groups, top_groups
         self.score, self.normalize, self.weight_scale = score, normalize, weight_scale
         self.gated, self.activation, self.use_bias = gated, activation, use_bias
-        self.dtype, self.param_dtype = dtype, param_dtype
+        self.dtype, self.param_dtype, self.quantize = dtype, param_dtype, quantize
         experts.check(self, shared_options)
 
         options = experts.router(self, router_options)

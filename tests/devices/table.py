@@ -297,7 +297,7 @@ CASES = {
         ),
         jnp.matmul,
         [X, UP],
-        "",
+        "fp8_rows fp8_maxima fp8_codes fp8_product",
         out=UNITS,
     ),
     "moe": Case(

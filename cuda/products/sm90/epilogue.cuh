@@ -19,9 +19,9 @@ namespace jaxops::products::sm90 {
 
 constexpr int kBandRows = 32, kBands = kTileRows / kBandRows;
 
-// A band passes through shared memory in two halves. Each has 8 rows from each of two warps.
-constexpr int kHalfRows = kBandRows / 2;
-using HalfBand = SharedTile<kHalfRows, kTileColumns>;
+// A band passes through shared memory in four quarters, which two warps send in turn.
+constexpr int kQuarterRows = kBandRows / 4;
+using Quarter = SharedTile<kQuarterRows, kTileColumns>;
 
 // One instruction an element, where `convert` takes up to two.
 template <class T>
@@ -127,21 +127,21 @@ struct Row : Columns<kTeam> {
   int place;    // in the band
   int index;    // in the result
   Strip strip;  // of the lane's first pack
-  HalfBand& half;
+  Quarter& quarter;
   int slot;  // its row there
 
   __device__ bool exists() const { return index < this->work.rows; }
 
   __device__ __forceinline__ Pack<Rounded> rounded(int p = 0) const {
-    return load_aligned(reinterpret_cast<const Rounded*>(&half.chunk(slot, this->pack(p))));
+    return load_aligned(reinterpret_cast<const Rounded*>(&quarter.chunk(slot, this->pack(p))));
   }
   __device__ __forceinline__ Pack<float> sums(int p = 0) const {
-    return widened<Rounded>(half.chunk(slot, this->pack(p)));
+    return widened<Rounded>(quarter.chunk(slot, this->pack(p)));
   }
   // Any one sum of the row, by its column within the tile.
   __device__ __forceinline__ float sum_at(unsigned column) const {
     return float(
-        reinterpret_cast<const Rounded*>(&half.chunk(slot, column / kPack))[column % kPack]);
+        reinterpret_cast<const Rounded*>(&quarter.chunk(slot, column / kPack))[column % kPack]);
   }
 
   // To an array of 16-bit elements that is shaped like the result, or null.
@@ -192,7 +192,7 @@ struct Band : Columns<Epilogue::kTeam> {
   using Columns<kTeam>::work, Columns<kTeam>::kPacks;
 
   int top;  // the first row
-  Ring halves;
+  Ring quarters;
   unsigned turn;
 
   // `value(row)` for each row. Rows outside the result repeat its last.
@@ -264,28 +264,28 @@ struct Band : Columns<Epilogue::kTeam> {
     for (int first = kAtOnce; kCount && first < kAhead; first += kAtOnce) prefetch(first);
 #pragma unroll 1
     for (int first = 0; first < kBandRows; first += kAtOnce) {
-      const unsigned use = 2 * turn + first / kHalfRows;
-      if (first % kHalfRows == 0) halves.wait_full(use);
+      const unsigned use = 4 * turn + first / kQuarterRows;
+      if (first % kQuarterRows == 0) quarters.wait_full(use);
       const Fetched fetched = next;
       fetch(first + kAtOnce);
       prefetch(first + kAhead);
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
-        const int at = place(first, r), slot = first % kHalfRows + within(r);
-        const Row<typename Epilogue::Rounded, kTeam> row{{work}, at,          top + at,
-                                                         strip,  halves[use], slot};
+        const int at = place(first, r), slot = first % kQuarterRows + within(r);
+        const Row<typename Epilogue::Rounded, kTeam> row{{work},        at,  top + at, strip,
+                                                         quarters[use], slot};
         [&]<int... i>(std::integer_sequence<int, i...>) {
           arithmetic(row, widened<T>(fetched[r][i])...);
         }(std::make_integer_sequence<int, kCount>{});
       }
-      if ((first + kAtOnce) % kHalfRows == 0) halves.release(use);
+      if ((first + kAtOnce) % kQuarterRows == 0) quarters.release(use);
     }
   }
 
  private:
   __device__ static int within(int r) { return r * kTeams + lane() / kTeam; }
 
-  // The rows come in the order of the halves: 0 to 7, 16 to 23, 8 to 15, 24 to 31.
+  // The rows come in the order of the quarters: 0 to 7, 16 to 23, 8 to 15, 24 to 31.
   __device__ static int place(unsigned first, int r) {
     return (first & ~24) + (first & 8) * 2 + (first & 16) / 2 + within(r);
   }

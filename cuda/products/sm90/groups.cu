@@ -136,7 +136,8 @@ void sum_choices(Call& call) {
   const int columns = width_of(rows), k = places.dim(-1), tokens = places.size / k;
   require(columns <= 65535 * kAcross && (!bias || bias.dim(-1) == columns),
           "the rows' width does not fit");
-  const Choices choices{data<bf16>(rows, places.size * columns),
+  require(rows.size >= places.size * columns, "there must be a row for each choice");
+  const Choices choices{data<bf16>(rows, rows.size),
                         data<int>(places, places.size),
                         data<int>(call.input("experts"), places.size),
                         optional_data<float>(call.input("weights"), places.size),

@@ -45,7 +45,7 @@ struct RowGroups {
   __device__ __forceinline__ Work operator[](int number) const {
     const int down = __ldg(&list->pairs), rank = rank_in_pair();
     if (number >= down * most.across) return {};
-    const auto [y, x] = Rectangle::place(number, down, most.across);
+    const auto [y, x] = most.place(number, down);
     const int4 own = __ldg(reinterpret_cast<const int4*>(list + kPair * y + rank));
     const int other = __ldg(&list[kPair * y + 1 - rank].group);
     return {own.y, x * most.width, own.z, most.columns, most.steps, own.x, own.x != other};
@@ -57,19 +57,20 @@ template <class Loop>
 struct TermGroups {
   Groups groups;
   Rectangle each;
+  Quotient by_tiles;
 
   static TermGroups of(Groups groups, int64_t rows, int64_t columns) {
     const auto each = Rectangle::of(rows, columns, kTileColumns, 1);
     require(each.most_tiles() <= INT32_MAX / 2 / groups.count,
             "the product is too large for one launch");
-    return {groups, each};
+    return {groups, each, Quotient::by(each.most_tiles())};
   }
 
   __host__ __device__ int most_tiles() const { return groups.count * each.most_tiles(); }
 
   __device__ __forceinline__ Work operator[](int number) const {
     if (number >= most_tiles()) return {};
-    const unsigned group = unsigned(number) / each.most_tiles();
+    const unsigned group = by_tiles(number);
     Work work = each[number - group * each.most_tiles()];
     work.group = group, work.first_term = __ldg(groups.bounds + group);
     work.terms = __ldg(groups.bounds + group + 1) - work.first_term;

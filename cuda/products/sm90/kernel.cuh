@@ -22,21 +22,24 @@ struct Product {
   Epilogue epilogue;
   TileCounter counter;
 
-  static constexpr int kLoadingWarp = kConsumerWarps - 1, kMultiplyingRegisters = 184;
+  static constexpr int kLoadingWarp = kConsumerWarps - 1;
+  static constexpr bool kCarries = requires { typename Loop::Carry; };
+  static constexpr int kMultiplyingRegisters = kCarries ? 224 : 184;
 
   using Stages = Ring<typename Loop::Stage, Loop::kStages>;
-  // Beside four stages there is room for half of a tile. The other half waits in registers.
-  using Halves = Ring<HalfBand, 1, true>;
+  // Beside four stages there is room for half of a tile. The other half waits in registers. Each of
+  // a band's two warps has a slot, which it refills while the epilogue reads the other's.
+  using Quarters = Ring<Quarter, 2, true>;
 
   struct Shared {
     Loop::Stage stage_slots[Loop::kStages];
-    HalfBand half_slots[kBands][1];
+    Quarter quarter_slots[kBands][2];
     Stages::Barriers stage_barriers;
-    Halves::Barriers half_barriers[kBands];
+    Quarters::Barriers quarter_barriers[kBands];
     Tickets tickets;
 
     __device__ Stages stages() { return {stage_slots, stage_barriers}; }
-    __device__ Halves halves(int band) { return {half_slots[band], half_barriers[band]}; }
+    __device__ Quarters quarters(int band) { return {quarter_slots[band], quarter_barriers[band]}; }
   };
 
   __device__ bool takes_tickets() const {
@@ -81,17 +84,20 @@ struct Product {
     return rows;
   }
 
-  __device__ __forceinline__ static void hand_over(Shared& shared, int warp, unsigned use,
+  // A warp counts the `Rounded` that it has `sent`.
+  __device__ static unsigned use_of(int warp, unsigned sent) { return 2 * sent + warp % 2; }
+
+  __device__ __forceinline__ static void hand_over(Shared& shared, int warp, unsigned sent,
                                                    const Rounded& rows) {
-    const Halves halves = shared.halves(warp / 2);
-    HalfBand& half = halves.wait_empty(use);
+    const Quarters quarters = shared.quarters(warp / 2);
+    Quarter& quarter = quarters.wait_empty(use_of(warp, sent));
 #pragma unroll
     for (int j = 0; j < kTileColumns / 8; j += 4) {
-      uint4& chunk = half.chunk(warp % 2 * 8 + lane() % 8, j / 8 * 8 + (j % 8 + lane() / 8) % 8);
+      uint4& chunk = quarter.chunk(lane() % 8, j / 8 * 8 + (j % 8 + lane() / 8) % 8);
       cute::SM90_U32x4_STSM_N::copy(rows.pairs[j], rows.pairs[j + 1], rows.pairs[j + 2],
                                     rows.pairs[j + 3], reinterpret_cast<cute::uint128_t&>(chunk));
     }
-    halves.publish(use);
+    quarters.publish(use_of(warp, sent));
   }
 
   __device__ __forceinline__ void multiply(Shared& shared, int warp) const {
@@ -107,19 +113,38 @@ struct Product {
     Rounded held{};
     unsigned use = 0, turn = 0;
     for (; work.steps; work = schedule[shared.tickets.wait(++turn)]) {
-      bool holds = turn > 0;
+      // Adds some steps to the sums, and waits for them. `after(last)` follows each.
+      const auto run = [&](int from, int end, auto after) {
+        int step = from;
 #pragma unroll 1
-      for (int step = 0; step < work.steps; ++step, ++use) {
-        sums.add(loop, shared.stages().wait_full(use), warp, step == 0);
-        if (step > 0) release(use - 1);
-        load(shared, loader, use + Loop::kStages - 1);
-        if (holds && (step + 1 == work.steps || shared.halves(warp / 2).is_empty(2 * turn - 1))) {
+        do {
+          sums.add(loop, shared.stages().wait_full(use), warp, step == 0);
+          if (step > from) release(use - 1);
+          load(shared, loader, use + Loop::kStages - 1);
+          ++use, after(++step == end);
+        } while (step < end);
+        wait_for<0>(sums.tile);
+        release(use - 1);
+      };
+      int end = work.steps;
+      if constexpr (kCarries) end = min(end, loop.first_run(warp));
+      bool holds = turn > 0;
+      run(0, end, [&](bool last) {
+        if (holds && (last || shared.quarters(warp / 2).is_empty(use_of(warp, 2 * turn - 1)))) {
           hand_over(shared, warp, 2 * turn - 1, held);
           holds = false;
         }
+      });
+      auto& total = sums.tile;
+      if constexpr (kCarries) {  // It has the registers that `held` has left.
+        typename Loop::Carry carry{};
+#pragma unroll 1
+        for (int from; (from = end) < work.steps;) {
+          carry.take_from(total);
+          run(from, end = min(from + loop.run, work.steps), [](bool) {});
+        }
+        carry.give_to(total);
       }
-      auto& total = sums.total(loop, work);
-      release(use - 1);
       hand_over(shared, warp, 2 * turn, round(total, 0));
       held = round(total, 1);
     }
@@ -131,8 +156,8 @@ struct Product {
       for (unsigned turn = 0;; ++turn) {
         const Work work = schedule[shared.tickets.wait(turn)];
         if (work.steps == 0) break;
-        const Band<Epilogue, Halves> rows{
-            {work}, work.row + band * kBandRows, shared.halves(band), turn};
+        const Band<Epilogue, Quarters> rows{
+            {work}, work.row + band * kBandRows, shared.quarters(band), turn};
         epilogue.apply(rows, prepared...);
       }
     };
@@ -149,7 +174,7 @@ struct Product {
     if (threadIdx.x == 32) loop.prefetch();
     if (threadIdx.x == 0) {
       shared.stage_barriers.init(1, 0, kPair * kConsumerWarps);
-      for (auto& barriers : shared.half_barriers) barriers.init(0, 2, 1);
+      for (auto& barriers : shared.quarter_barriers) barriers.init(0, 1, 1);
       shared.tickets.init();
       cutlass::arch::fence_barrier_init();
     }

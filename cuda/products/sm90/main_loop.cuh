@@ -11,36 +11,42 @@ constexpr uint16_t kBothBlocks = 0b11;
 constexpr auto kNormal = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 
 // A main loop owns the operands' types and layouts. A step brings one Stage, and adds it to the
-// Sums that a warp keeps in registers. `total` is where scales belong, before any rounding.
+// Sums that a warp keeps in registers. One whose instructions round those coarsely has a Carry as
+// well.
 template <class L>
 concept MainLoop = requires(const L loop, L::Stage stage, L::Sums sums, Work work, uint64_t* full) {
   { L::kStages } -> std::convertible_to<int>;
   loop.prefetch();
   loop.load(stage, full, work, 0);  // by a whole warp; `full` expects all of the stage's bytes
   sums.add(loop, stage, 0, true);   // returns when the stage before this one has been read
-  { sums.total(loop, work) } -> std::same_as<Tile<kTileColumns>&>;
+  { sums.tile } -> std::same_as<Tile<kTileColumns>&>;
 };
+
+// In a cluster, a shared address holds the block's rank, which a descriptor must not.
+__device__ __forceinline__ auto local(auto view) {
+  view.address %= 1 << 14;
+  return view;
+}
 
 // A warp's sums of 16-bit products, to which a main loop adds the `add` for its stages.
 template <class T>
-class PlainSums {
- public:
-  __device__ __forceinline__ Tile<kTileColumns>& total(const auto&, const Work&) {
-    wait_for<0>(tile_);
-    return tile_;
-  }
+struct PlainSums {
+  Tile<kTileColumns> tile{};
 
- protected:
   template <int kTerms>
   __device__ __forceinline__ void start(auto left, auto right, bool first) {
-    // In a cluster, a shared address holds the block's rank, which a descriptor must not.
-    left.address %= 1 << 14, right.address %= 1 << 14;
-    start_product<T, kTerms>(tile_, left, right, !first);
+    start_product<T, kTerms>(tile, local(left), local(right), !first);
   }
-
- private:
-  Tile<kTileColumns> tile_{};
 };
+
+// Describes `count` matrices of 16-bit elements to TMA.
+inline CUtensorMap matrix_map(const void* data, cuuint64_t count, cuuint64_t height,
+                              cuuint64_t length, int box) {
+  require(length % 8 == 0, "a product's widths must be multiples of 8");
+  require(std::max(height, length) <= kMostRows, "a product's sizes must not exceed 2^30");
+  const cuuint64_t row = 2 * length, matrix = count > 1 ? row * height : row;
+  return tensor_map<3>(const_cast<void*>(data), {length, count, height}, {matrix, row}, box);
+}
 
 // `left` is (rows, terms). The terms and the length of each operand's rows are multiples of 8.
 template <class T>
@@ -83,22 +89,16 @@ struct Dense {
   static Dense of(int64_t rows, int64_t columns, std::span<const Factors<T>> products,
                   Right right) {
     require(products.size() >= 1 && products.size() <= kMost, "there are too many products");
-    const auto map = [](const T* data, cuuint64_t count, cuuint64_t height, cuuint64_t length,
-                        int box) {
-      require(length % 8 == 0, "a product's widths must be multiples of 8");
-      require(std::max(height, length) <= kMostRows, "a product's sizes must not exceed 2^30");
-      const cuuint64_t row = 2 * length, matrix = count > 1 ? row * height : row;
-      return tensor_map<3>(const_cast<T*>(data), {length, count, height}, {matrix, row}, box);
-    };
     Dense loop{.width = products[0].second ? kShare : kTileColumns,
                .transposed = right == Right::kColumnsByTerms};
     std::fill_n(loop.starts, kMost, INT32_MAX);
     for (int i = 0; const auto& [left, first, terms, second, groups] : products) {
-      loop.maps[i].left = map(left, 1, rows, terms, kTileRows);
+      loop.maps[i].left = matrix_map(left, 1, rows, terms, kTileRows);
       for (int half = 0; half < 2; ++half) {
         const T* own = half && second ? second : first;
-        loop.maps[i].right[half] = loop.transposed ? map(own, groups, columns, terms, kShare)
-                                                   : map(own, groups, terms, columns, kTerms);
+        loop.maps[i].right[half] = loop.transposed
+                                       ? matrix_map(own, groups, columns, terms, kShare)
+                                       : matrix_map(own, groups, terms, columns, kTerms);
       }
       loop.starts[i++] = loop.steps;
       loop.steps += ceil_div(terms, kTerms);

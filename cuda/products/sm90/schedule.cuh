@@ -1,6 +1,7 @@
 // Which tiles a product has, and how a pair of blocks learns its next one.
 #pragma once
 
+#include <bit>
 #include <concepts>
 #include <cute/arch/cluster_sm90.hpp>
 
@@ -24,10 +25,11 @@ struct Work {
   int row, column;    // its corner in the result
   int rows, columns;  // where the result ends, for this tile
   int steps;          // of the main loop. 0 says that no tile is left.
-  // Only grouped products have these.
+  // Only some schedules give these.
   int group;
   bool alone;             // whether the pair's tiles are of different groups
   int first_term, terms;  // of a group of terms
+  int part;               // which of several results
 };
 
 // Maps the numbers from 0 on to the pairs' tiles. Only the device asks, so the answers may come
@@ -38,31 +40,55 @@ concept Schedule = requires(const S schedule, int number) {
   { schedule.most_tiles() } -> std::same_as<int>;
 };
 
+// Divides numbers under 2^31 in two instructions. The warps that multiply also find the tiles, and
+// the tensor cores would wait through a true division.
+struct Quotient {
+  unsigned factor, shift;
+
+  static Quotient by(uint64_t divisor) {
+    const unsigned shift = 31 + std::bit_width(divisor - 1);
+    return {unsigned(((uint64_t{1} << shift) - 1) / divisor + 1), shift};
+  }
+
+  __device__ __forceinline__ unsigned operator()(unsigned number) const {
+    return uint64_t{number} * factor >> shift;
+  }
+};
+
 // All of one result. The numbers run down groups of rows, so that the tiles in work at one time
 // share their operands in L2.
 struct Rectangle {
   static constexpr int kGroup = 8;
   int rows, columns, width, steps, down, across;
+  Quotient by_group;
 
   // A tile covers `width` columns of the result.
   static Rectangle of(int64_t rows, int64_t columns, int width, int steps) {
     const int64_t down = ceil_div(rows, kPair * kTileRows), across = ceil_div(columns, width);
-    require(down * across <= INT32_MAX / 2, "the product is too large for one launch");
-    return {int(rows), int(columns), width, steps, int(down), int(across)};
+    require(std::max<int64_t>(down, kGroup) * across <= INT32_MAX / 2,
+            "the product is too large for one launch");
+    return {int(rows),
+            int(columns),
+            width,
+            steps,
+            int(down),
+            int(across),
+            Quotient::by(kGroup * across)};
   }
 
   __host__ __device__ int most_tiles() const { return down * across; }
 
   __device__ __forceinline__ Work operator[](int number) const {
     if (number >= most_tiles()) return {};
-    const auto [y, x] = place(number, down, across);
+    const auto [y, x] = place(number, down);
     return {(y * kPair + rank_in_pair()) * kTileRows, x * width, rows, columns, steps};
   }
 
-  // How far down and across a pair's tile lies.
-  __device__ __forceinline__ static int2 place(unsigned number, int down, int across) {
-    const unsigned top = number / (kGroup * across) * kGroup;
-    const unsigned rest = number - top * across, height = min(kGroup, down - int(top));
+  // How far down and across a pair's tile lies, if there are so many `pairs` down.
+  __device__ __forceinline__ int2 place(unsigned number, int pairs) const {
+    const unsigned top = by_group(number) * kGroup, rest = number - top * across;
+    const unsigned height = pairs - top;
+    if (height >= kGroup) return {int(top + rest % kGroup), int(rest / kGroup)};
     return {int(top + rest % height), int(rest / height)};
   }
 };

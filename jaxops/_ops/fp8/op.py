@@ -1,24 +1,29 @@
-"""Products of one array with several others in fp8, and their gradients.
+"""Products of one array with up to three others in fp8, and their gradients.
 
 `x` has any rows and then `terms` dimensions. Each matrix has those, and then any columns.
 """
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from jaxops._core import fp8
-from jaxops._core.backend import UnsupportedError
-from jaxops._core.kernel import Kernel
 from jaxops._core.op import Op
 from jaxops._core.partition import axis_names
-from jaxops._core.plan import Options, Result, Shard, Split
+from jaxops._core.plan import Options
+from jaxops._ops.fp8 import kernels, recipe
+from jaxops._ops.fp8.recipe import Casts, Quantized
 
-WITHOUT_KERNEL = "fp8's casts and products are XLA's, and may be slower than bfloat16."
+
+class Saved(NamedTuple):
+    """What the products' backward pass needs."""
+
+    factors: jax.Array  # of the rows of `x`
+    x: Quantized | None  # by column, unless it will be made again
+    weights: dict[str, Quantized]  # by row
 
 
 def project(
@@ -29,60 +34,59 @@ def project(
     return _OP(options, operands, terms=terms, dtype=jnp.dtype(dtype or x.dtype))
 
 
-def _cast(shard: Shard, *, x: jax.Array, factors: jax.Array) -> list[jax.Array]:
-    return [fp8.cast(x, factors)]
+def forward(
+    options: Options, x: Casts, matrices: Mapping[str, jax.Array], dtype: Any, saves: bool
+) -> tuple[list[jax.Array], Saved]:
+    """The products, in the order of `matrices`."""
+    rows, listed = x.by_row[0], recipe.constant(list(matrices.values()))
+    weights = kernels.cast_weights(options, listed, rows.codes.ndim - rows.factors.ndim, saves)
+    spec = _result_spec(rows, weights.by_column[0])
+    products = kernels.multiply(options, [rows], weights.by_column, dtype, spec)
+    by_name = dict(zip(matrices, weights.by_row, strict=False))
+    return list(products), Saved(rows.factors, next(iter(x.by_column), None), by_name)
 
 
-def _refuse(shard: Shard, **operands: Any) -> list[jax.Array]:
-    raise UnsupportedError(f"{WITHOUT_KERNEL} Time the step with quantize=None too.")
+def gradients(
+    options: Options, saved: Saved, names: Sequence[str], dys: Casts, dtype: Any
+) -> dict[str, jax.Array]:
+    """Those that the cotangents have been cast for. `names` are their products' weights."""
+    found = {}
+    if dys.by_row:
+        weights = [saved.weights[name] for name in names]
+        spec = _result_spec(dys.by_row[0], weights[0])
+        (found["x"],) = kernels.multiply(options, dys.by_row, weights, dtype, spec)
+    if dys.by_column and saved.x is not None:
+        products = kernels.multiply(options, [saved.x], dys.by_column, dtype)
+        found |= zip(names, products, strict=True)
+    return found
 
 
-_CAST = Kernel("fp8", xla=_cast, pallas=_refuse, cuda=_refuse)
-
-
-def _cast_input(options: Options, x: jax.Array, factors: jax.Array) -> jax.Array:
-    dims = tuple(range(x.ndim))
-    operands = dict(x=Split(x, dims), factors=Split(factors, dims))
-    return _CAST(options, operands, [Result(x.shape, fp8.CODE, dims)])[0]
-
-
-def _spec(x: jax.Array) -> PartitionSpec:
-    return jax.typeof(x).sharding.spec
-
-
-def _result_spec(x: jax.Array, matrix: jax.Array, terms: int) -> PartitionSpec:
+def _result_spec(left: Quantized, right: Quantized) -> PartitionSpec:
     """Columns give up an axis that splits the rows, as FSDP's does."""
-    rows = _spec(x)[: x.ndim - terms]
+    rows, columns = (jax.typeof(x.factors).sharding.spec for x in (left, right))
     taken = {name for entry in rows for name in axis_names(entry)}
-    columns = (None if taken & set(axis_names(entry)) else entry for entry in _spec(matrix)[terms:])
-    return PartitionSpec(*rows, *columns)
+    return PartitionSpec(*rows, *(None if taken & set(axis_names(x)) else x for x in columns))
 
 
-def _forward(options: Options, *, x: jax.Array, terms: int, dtype: Any, **matrices: Any) -> Any:
-    summed = fp8.last(x, terms), tuple(range(terms))
-    rows = fp8.for_forward(x, summed[0], functools.partial(_cast_input, options))
-    products = [
-        fp8.multiply(rows, fp8.for_forward(w, summed[1]), summed, dtype, _result_spec(x, w, terms))
-        for _, w in sorted(matrices.items())
-    ]
-    weights = {name: fp8.for_backward(w, range(terms, w.ndim)) for name, w in matrices.items()}
-    return products, (fp8.for_weights(x, rows.factors, range(x.ndim - terms)), weights)
+def _forward(
+    options: Options, *, x: jax.Array, terms: int, dtype: Any, saves: bool = True, **matrices: Any
+) -> Any:
+    casts = kernels.cast_input(options, recipe.constant(x), x.ndim - terms, saves)
+    return forward(options, casts, dict(sorted(matrices.items())), dtype, saves)
 
 
 def _backward(
-    options: Options, saved: Any, cotangents: Any, wanted: frozenset[str], terms: int, dtype: Any
+    options: Options, saved: Saved, cotangents: Any, wanted: frozenset[str], terms: int, dtype: Any
 ) -> dict[str, Any]:
-    x, weights = saved
-    like = x.columns.codes
-    rows, parts, found = like.ndim - terms, [], {}
-    for name, dy in zip(sorted(weights), cotangents, strict=True):
-        if dy is None:
-            continue
-        if "x" in wanted:
-            parts.append(fp8.input_gradient(dy, weights[name], dy.ndim - rows, dtype, _spec(like)))
-        if name in wanted:
-            found[name] = fp8.weights_gradient(x, dy, rows, dtype, _spec(weights[name].codes))
-    return found | dict(x=functools.reduce(jnp.add, parts) if parts else None)
+    pairs = zip(sorted(saved.weights), cotangents, strict=True)
+    dys = {name: dy for name, dy in pairs if dy is not None}
+    evening = saved.factors if wanted & dys.keys() else None
+    if evening is None and "x" not in wanted:
+        return {}
+    plan: Any = list(dys.values()), saved.factors.ndim, "x" in wanted, evening
+    return gradients(options, saved, list(dys), kernels.cast_cotangents(options, *plan), dtype)
 
 
-_OP = Op(_forward, _backward, always=True, rows=("x",))
+_OP = Op(
+    _forward, _backward, always=True, primal=functools.partial(_forward, saves=False), rows=("x",)
+)

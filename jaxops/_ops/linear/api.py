@@ -109,7 +109,6 @@ def mlp(
         up=up,
         down=down,
         gate=gate,
-        transposed=layout.is_transposed(up, gate),
         bias=checks.optional("up_bias", up_bias, up.shape[1:]),
         gate_bias=checks.optional("gate_bias", gate_bias, up.shape[1:]),
     )
@@ -117,7 +116,7 @@ def mlp(
     params = _params(activation, negative_slope)
     if fp8.checked(quantize):
         return quantized.mlp(options, operands, params["activation"])
-    return op.mlp(options, operands, **params)
+    return op.mlp(options, dict(operands, transposed=layout.is_transposed(up, gate)), **params)
 
 
 def _rows(x: ArrayLike) -> jax.Array:

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._core import checks, fp8
-from jaxops._core.plan import Route, Shard
+from jaxops._core.plan import Shard
 from jaxops._ops.cross_entropy import xla
-from jaxops._ops.fp8.op import WITHOUT_KERNEL
+from jaxops._ops.fp8 import kernels as fp8_kernels
 from jaxops._ops.linear_cross_entropy.projection import Arrays, Fp8Projection, Projection
 
 
@@ -141,9 +141,12 @@ def logit_head(
     rows: ModuleType, shard: Shard, kernel: jax.Array, needs: Needs, **parameters: Any
 ) -> LogitHead:
     """The head that `needs` asks for, round one backend's row kernels."""
-    if needs.quantize and rows is not xla:
-        shard.take(Route("separate products", WITHOUT_KERNEL, warns=True))
-    projection = (Fp8Projection if needs.quantize else Projection)(kernel, **parameters)
+    if needs.quantize:
+        backend = rows.__name__.rpartition(".")[2]
+        products = fp8_kernels.choose(backend, shard, [kernel.dtype], kernel.shape, has_kernel=True)
+        projection: Projection = Fp8Projection(products, kernel, **parameters)
+    else:
+        projection = Projection(kernel, **parameters)
     return LogitHead(rows, shard, projection, needs.cap, exact=needs.exact or rows is xla)
 
 

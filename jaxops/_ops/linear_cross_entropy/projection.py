@@ -1,12 +1,15 @@
 """XLA's products with one shard of a head's kernel."""
 
+from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxops._core import fp8, layout
+from jaxops._core import layout
 from jaxops._core.products import product
+from jaxops._ops.fp8 import recipe
+from jaxops._ops.fp8.sheet import Sheet
 
 Arrays = dict[str, jax.Array]
 OVER_ROWS = (0,), (0,)  # the dimensions that a product for the kernel's gradient sums
@@ -80,20 +83,30 @@ class Projection:
 
 
 class Fp8Projection(Projection):
-    """Quantises the kernel once for all chunks. Those casts can read it in either layout."""
+    """Casts the kernel once for all chunks, with one of the backends in `_ops/fp8`."""
 
-    def __init__(self, kernel: jax.Array, **parameters: Any) -> None:
+    def __init__(self, backend: ModuleType, kernel: jax.Array, **parameters: Any) -> None:
         super().__init__(kernel, **parameters)
-        self._along = fp8.for_forward(kernel, [0]), fp8.for_backward(kernel, [1])
+        self._backend = backend
+        self._casts = backend.cast_weights(Sheet(), [recipe.constant(kernel)], True)
 
-    def times_kernel(self, a: jax.Array, along: int, dtype: Any) -> jax.Array:
-        if along:
-            return fp8.input_gradient(a, self._along[1], 1, dtype, None)
-        return fp8.multiply(fp8.for_forward(a, [1]), self._along[0], ((1,), (0,)), dtype)
+    def logits(self, x: jax.Array, dtype: Any) -> jax.Array:
+        (rows,) = self._backend.cast_input(Sheet(), recipe.constant(x), True, False).by_row
+        (logits,) = self._backend.products(rows, self._casts.by_column, dtype)
+        return logits if self.bias is None else logits + self.bias.astype(dtype)[None]
 
-    def kernel_part(self, x: jax.Array, dlogits: jax.Array, dtype: Any) -> Arrays:
-        saved = fp8.for_weights(x, fp8.for_forward(x, [1]).factors, [0])
-        return dict(kernel=fp8.weights_gradient(saved, dlogits, 1, dtype, None))
+    def gradients(
+        self, x: jax.Array, dlogits: jax.Array, wanted: tuple[str, ...], dtype: Any
+    ) -> Arrays:
+        found = super().gradients(x, dlogits, tuple({"bias"} & set(wanted)), dtype)
+        backend, inputs = self._backend, self._backend.cast_input(Sheet(), x, False, True)
+        evening = inputs.by_row[0].factors if "kernel" in wanted else None
+        casts = backend.cast_cotangents(Sheet(), [dlogits], "x" in wanted, evening)
+        if "x" in wanted:
+            found["x"] = backend.sum_of_products(casts.by_row, self._casts.by_row, dtype)
+        if "kernel" in wanted:
+            (found["kernel"],) = backend.products(inputs.by_column[0], casts.by_column, dtype)
+        return found
 
     def kernel_gradient(self, found: Arrays) -> jax.Array:
         return found["kernel"]

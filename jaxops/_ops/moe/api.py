@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jaxops._core import checks
+from jaxops._core import checks, fp8
 from jaxops._core.backend import Backend
 from jaxops._ops.activation.arguments import checked_activation, checked_dropout
 from jaxops._ops.activation.choice import ActivationLike
@@ -32,6 +32,7 @@ def moe(
     dropout_key: jax.Array | None = None,
     offset: ArrayLike = 0,
     shard_spec: PartitionSpec | None = None,
+    quantize: fp8.Quantize = None,
     backend: Backend | None = None,
 ) -> jax.Array:
     """For each token, the weighted sum of its experts' MLPs, in the dtype of `x`.
@@ -57,6 +58,7 @@ def moe(
       dropout_key: as `key` in `dropout`. It is needed unless the rate is 0.
       offset: as in `dropout`.
       shard_spec: as in `dropout`. It describes the hidden layer.
+      quantize: as in `linear`.
       backend: as in `dropout`.
     """
     x, experts = checks.floating("x", x), support.integers("experts", experts)
@@ -92,7 +94,8 @@ def moe(
         drop=checked_dropout(dropout_rate, dropout_key, offset, x.dtype),
     )
     chosen = checked_activation(activation, negative_slope, joint=gate is not None)
-    return op.moe(checks.options(backend, shard_spec, x.ndim + 1), operands, activation=chosen)
+    run = op.moe_fp8 if fp8.checked(quantize) else op.moe
+    return run(checks.options(backend, shard_spec, x.ndim + 1), operands, activation=chosen)
 
 
 def _kernels(

@@ -12,7 +12,6 @@ from jaxops._core.plan import Shard
 from jaxops._ops.activation.cuda import settings
 from jaxops._ops.moe.layer import Layer
 from jaxops._ops.ragged_dot.cuda import Groups, check
-from jaxops._ops.ragged_dot.tiles import take
 
 _TILE_COLUMNS = 256
 
@@ -49,14 +48,6 @@ class _Layer(Layer):
         results = dict(rows=self.rows(x.shape[-1]))
         return extension.call("spread_tokens", results, dict(x=x, places=self.places))["rows"]
 
-    def summed(self, rows: jax.Array, weights: Any = None, bias: Any = None) -> jax.Array:
-        """For each token, the sum of its rows."""
-        tokens = self.experts.shape[:-1]
-        operands = dict(rows=rows, places=self.places, experts=self.own, weights=_floats(weights))
-        operands |= dict(bias=_floats(bias), factors=self.spoiled(jnp.ones((*tokens, 1), "f4")))
-        like = jax.ShapeDtypeStruct((*tokens, rows.shape[1]), rows.dtype)
-        return extension.call("sum_choices", dict(sums=like), operands)["sums"]
-
     def by_expert(self, rows: jax.Array, weights: jax.Array | None = None) -> jax.Array:
         """For each expert, the sum of its rows."""
         like = jax.ShapeDtypeStruct((len(self.up), rows.shape[1]), jnp.float32)
@@ -83,13 +74,24 @@ def _floats(x: jax.Array | None) -> Any:
     return None if x is None else x.astype(jnp.float32)
 
 
+def sum_choices(
+    layer: Layer, places: jax.Array, rows: jax.Array, weights: Any = None, bias: Any = None
+) -> jax.Array:
+    """For each token, the sum of its rows."""
+    tokens = layer.experts.shape[:-1]
+    operands = dict(rows=rows, places=places, experts=layer.own, weights=_floats(weights))
+    operands |= dict(bias=_floats(bias), factors=layer.spoiled(jnp.ones((*tokens, 1), "f4")))
+    like = jax.ShapeDtypeStruct((*tokens, rows.shape[1]), rows.dtype)
+    return extension.call("sum_choices", dict(sums=like), operands)["sums"]
+
+
 def forward(shard: Shard, **operands: Any) -> list[jax.Array]:
     layer = _Layer(shard, **operands)
     layer.check()
     h, *saved = layer.hidden_layer(saves=len(shard.results) > 1)
     outputs = layer.groups.times([(h, layer.down)], transpose=False)
     bias = None if layer.down_bias is None else layer.once(layer.down_bias)
-    return [layer.summed(outputs, layer.weights, bias), *saved]
+    return [sum_choices(layer, layer.places, outputs, layer.weights, bias), *saved]
 
 
 def backward(
@@ -122,11 +124,8 @@ def backward(
     )
     below = {name: made[d] for name, d in zip(layer.inward, ("dz", "dg"), strict=False)}
 
-    found = dict(weights=jnp.where(layer.own < 0, 0, made["parts"].sum(0)))
-    if layer.down_bias is not None:
-        bias = take(layer.once(_floats(layer.down_bias)), layer.own)
-        found["weights"] += jnp.where(layer.own < 0, 0, (_floats(dy)[..., None, :] * bias).sum(-1))
-    found["weights"] = layer.spoiled(found["weights"])
+    shares = jnp.where(layer.own < 0, 0, made["parts"].sum(0))
+    found = dict(weights=layer.spoiled(shares + layer.through_last_bias(dy)))
     if "down_bias" in wanted:
         found["down_bias"] = layer.once(layer.by_expert(above, weights.ravel()[layer.sorted[0]]))
     if "down" in wanted:
@@ -143,5 +142,5 @@ def backward(
     if "x" in wanted:
         found, below = lax.optimization_barrier((found, below))
         pairs = [(below[name], matrices) for name, matrices in layer.inward.items()]
-        found["x"] = layer.summed(groups.times(pairs, transpose=True))
+        found["x"] = sum_choices(layer, layer.places, groups.times(pairs, transpose=True))
     return [found[name] for name in wanted]

@@ -16,6 +16,7 @@ from jaxops._core import checks
 from jaxops._core.plan import Shard
 from jaxops._ops.activation.choice import Activation
 from jaxops._ops.activation.xla import Drop
+from jaxops._ops.ragged_dot.tiles import take
 
 MATRICES = "up", "gate", "down"
 
@@ -78,6 +79,13 @@ class Layer:
             return value
         parts = self.hidden // self.up.shape[2]
         return jnp.where(self.shard.index[self.x.ndim] % parts == 0, value, 0)
+
+    def through_last_bias(self, dy: jax.Array) -> jax.Array | float:
+        """That bias's part of the routing weights' gradient."""
+        if self.down_bias is None:
+            return 0.0
+        bias = take(self.once(self.down_bias.astype(self.compute)), self.own)
+        return jnp.where(self.own < 0, 0, (dy.astype(self.compute)[..., None, :] * bias).sum(-1))
 
     def spoiled(self, value: jax.Array) -> jax.Array:
         """Makes NaN of the tokens that name an expert which does not exist."""

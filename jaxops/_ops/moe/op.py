@@ -7,13 +7,15 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from jaxops._core import checks
+from jaxops._core import checks, op
 from jaxops._core.kernel import Kernel
-from jaxops._core.op import Op
-from jaxops._core.plan import Dims, Options, Pinned, Result, Split
+from jaxops._core.plan import Dims, Options, Pinned, Result, Split, agreed
 from jaxops._ops.activation.choice import Activation
-from jaxops._ops.moe import cuda, pallas, xla
+from jaxops._ops.fp8 import kernels as fp8
+from jaxops._ops.fp8 import recipe
+from jaxops._ops.moe import cuda, pallas, quantized, xla
 from jaxops._ops.moe.layer import MATRICES
 from jaxops._ops.ragged_dot import support
 
@@ -35,6 +37,8 @@ _BACKWARD = Kernel(
     shared=MATRICES,
     by_shard=True,
 )
+_FP8_FORWARD = fp8.kernel_of("moe_fp8", quantized.forward, optional=True)
+_FP8_BACKWARD = fp8.kernel_of("moe_fp8_backward", quantized.backward)
 
 
 def _dims(x: jax.Array) -> dict[str, Dims]:
@@ -46,6 +50,12 @@ def _dims(x: jax.Array) -> dict[str, Dims]:
         **dict.fromkeys(("z", "g"), (*tokens, hidden)),
         "down": (experts, hidden, None),
         "down_bias": (experts, None),
+        # In fp8. What is saved is the layer's factors, then the codes and factors of `z` and `g`.
+        **dict.fromkeys(("turned_up", "turned_gate"), (experts, hidden, None)),
+        **dict.fromkeys(("turned_up_factors", "turned_gate_factors"), (experts, hidden)),
+        **dict.fromkeys(("up_factors", "gate_factors", "turned_down_factors"), (experts, None)),
+        **dict(turned_down=(experts, None, hidden), down_factors=(experts, hidden)),
+        **{f"saved{i}": (*tokens, hidden) if i % 2 else tokens for i in range(5)},
     }
 
 
@@ -67,6 +77,32 @@ def _forward(options: Options, activation: Activation, saves: bool = True, **inp
     return support.placed(options, y, x), inputs | saved
 
 
+def _fp8_forward(
+    options: Options, activation: Activation, saves: bool = True, **inputs: Any
+) -> Any:
+    drop, inputs = inputs.pop("drop"), recipe.constant(inputs)
+    x, up, dims = inputs["x"], inputs["up"], _dims(inputs["x"])
+    support.check_rows(inputs["experts"].size, "the number of tokens times k")
+    results = [Result((*x.shape[:-1], inputs["down"].shape[2]), x.dtype, dims["x"])]
+    if saves and jax.typeof(up).sharding.spec[0] is None:
+        factors = Result(inputs["experts"].shape, jnp.float32, dims["saved0"], agreed)
+        codes = Result((*factors.shape, up.shape[2]), recipe.CODE, dims["saved1"], agreed)
+        results += [factors, *[codes, factors] * (1 if inputs["gate"] is None else 2)]
+
+    inputs, by_row = dict(inputs, drop=drop, turned_gate=None), {}
+    for names in ("up", "gate"), ("down",):
+        matrices = {name: w for name in names if (w := inputs.pop(name)) is not None}
+        casts = fp8.cast_weights(options, list(matrices.values()), 2, saves, stack=(Pinned(0),))
+        for name, (codes, factors) in zip(matrices, casts.by_column, strict=True):
+            inputs |= {f"turned_{name}": codes, f"turned_{name}_factors": factors}
+        for name, (codes, factors) in zip(matrices, casts.by_row, strict=False):
+            by_row |= {name: codes, f"{name}_factors": factors}
+    params: Any = dict(activation=activation, hidden=up.shape[2])
+    y, *saved = _FP8_FORWARD(options, _marked(inputs), results, **params)
+    inputs |= by_row | {f"saved{i}": array for i, array in enumerate(saved)}
+    return support.placed(options, y, x), inputs
+
+
 def _backward(
     options: Options, saved: Any, dy: jax.Array, wanted: frozenset[str], activation: Activation
 ) -> dict[str, jax.Array | None]:
@@ -75,15 +111,16 @@ def _backward(
     compute = checks.compute_dtype(x.dtype)
     results = [Result(saved[n].shape, dtypes.get(n, compute), dims[n]) for n in names]
     params: Any = dict(activation=activation, hidden=saved["up"].shape[2], wanted=names)
-    found = _BACKWARD(options, _marked(dict(saved, dy=dy)), results, **params)
+    kernel = _BACKWARD
+    if "turned_up" in saved:
+        kernel, params["rounds"] = _FP8_BACKWARD, not op.is_transposed(options)
+    found = kernel(options, _marked(dict(saved, dy=dy)), results, **params)
     return dict(zip(names, found, strict=True))
 
 
-moe = Op(
-    _forward,
-    _backward,
-    always=True,
-    primal=functools.partial(_forward, saves=False),
-    rows=("x", "experts", "weights"),
-    random=("drop",),
-)
+def _op(forward: Any) -> op.Op:
+    primal, rows = functools.partial(forward, saves=False), ("x", "experts", "weights")
+    return op.Op(forward, _backward, always=True, primal=primal, rows=rows, random=("drop",))
+
+
+moe, moe_fp8 = _op(_forward), _op(_fp8_forward)

@@ -25,7 +25,7 @@ from jaxops._core.plan import is_symbolic
 # The bytes of a spare tile's matrix and of its gradient take about as long as this many rows'
 # arithmetic, by an H100's ratio of the two speeds.
 _ROWS_PER_COPY = 640
-_BUNDLE = 4  # the tiles that one level of `_sums` adds up
+_BUNDLE = 4  # the tiles that one level of `sums` adds up
 
 
 @jax.jit
@@ -80,7 +80,7 @@ class Batch:
 
     def by_group(self, values: jax.Array) -> jax.Array:
         """Adds up a value for each tile into one for each group."""
-        return values if self.groups is None else _sums(values, self.counts)
+        return values if self.groups is None else sums(values, self.counts)
 
 
 def cut(
@@ -167,7 +167,7 @@ def _spread(counts: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
 
 
 @jax.jit
-def _sums(values: jax.Array, counts: jax.Array) -> jax.Array:
+def sums(values: jax.Array, counts: jax.Array) -> jax.Array:
     """The sum of each run of `values`, in a fixed order and with work that is linear in them."""
 
     def few(firsts: jax.Array, lengths: jax.Array, most: int) -> jax.Array:
@@ -181,7 +181,7 @@ def _sums(values: jax.Array, counts: jax.Array) -> jax.Array:
     run, nth = _spread(bundles, len(values) // _BUNDLE)
     in_run = take(bundles, run)
     merged = few(take(starts, run) + nth * _BUNDLE, in_run * _BUNDLE, _BUNDLE)
-    at_first = _sums(merged, jnp.where(nth == 0, in_run, 0))
+    at_first = sums(merged, jnp.where(nth == 0, in_run, 0))
     firsts = jnp.where(bundles > 0, jnp.cumsum(bundles, dtype=jnp.int32) - bundles, -1)
     return take(at_first, firsts) + few(starts + bundles * _BUNDLE, counts % _BUNDLE, _BUNDLE - 1)
 

@@ -28,12 +28,47 @@ def product(x, w):
     return rounded(f64(x), -1) @ rounded(f64(w), 0)
 
 
+def input_gradient(ws, dys):
+    """The products of one input share the factors of their cotangents, and of their weights."""
+    dy, w = (np.concatenate(list(map(f64, each)), -1) for each in (dys, ws))
+    return rounded(dy, -1, True) @ rounded(w, 1, True).T
+
+
+def weights_gradient(x, dy, rows=None):
+    x, dy = (f64(a).reshape(-1, a.shape[-1]) for a in (x, dy))
+    rows = factors(x, 1, True) if rows is None else rows
+    return rounded(x * rows, 0, True).T @ rounded(dy / rows, 0, True)
+
+
 def gradients(x, w, dy):
-    x, w, dy = map(f64, (x, w, dy))
-    dx = rounded(dy, -1, True) @ rounded(w, 1, True).T
-    x, dy = x.reshape(-1, x.shape[-1]), dy.reshape(-1, dy.shape[-1])
-    rows = factors(x, 1, True)
-    return dx, rounded(x * rows, 0, True).T @ rounded(dy / rows, 0, True)
+    return input_gradient([w], [dy]), weights_gradient(x, dy)
+
+
+def relu_layer(a, dy, kept, dtype, weights=1.0):
+    """An MLP of the matrices in `a`, gated or not: its value, and its gradients by name.
+
+    `kept` is the dropout's factor of each hidden unit. `weights` are an expert's, of its rows.
+    """
+    names = [name for name in ("up", "gate") if name in a]
+    inputs = [through(dtype, product(a["x"], a[n])) + a.get(f"{n}_bias", 0) for n in names]
+
+    def hidden(z, g=None):
+        return kept * (np.maximum(z, 0) if g is None else z * np.maximum(g, 0))
+
+    h = hidden(*inputs)
+    y, rows = product(h, a["down"]), factors(h, 1, True)
+    z, *g = inputs = [rounded(z, -1, True) for z in inputs]
+    above = through(dtype, input_gradient([a["down"]], [dy]))
+    slopes = [np.maximum(g[0], 0), z * (g[0] > 0)] if g else [z > 0]
+    below = [above * weights * kept * slope for slope in slopes]
+    found = dict(
+        x=input_gradient([a[name] for name in names], below),
+        down=weights_gradient(hidden(*inputs) * weights, dy, rows),
+        weights=(hidden(*inputs) * above).sum(1),
+    )
+    for name, dz in zip(names, below, strict=True):
+        found |= {name: weights_gradient(a["x"], dz), f"{name}_bias": dz.sum(0)}
+    return y, found
 
 
 def passes(x, w, dy):

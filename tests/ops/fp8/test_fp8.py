@@ -60,14 +60,20 @@ def test_a_lines_largest_element_keeps_the_bits_of_bfloat16():
     np.testing.assert_allclose(times(x, np.float32([[0.3]])), 0.3 * x, rtol=2**-6)
 
 
+@pytest.fixture(params=[jnp.float32, jnp.bfloat16])
+def arrays(request):
+    """Copies of X, W and DY. Hopper's kernels take the second dtype."""
+    return [a.astype(request.param) for a in (X, W, DY)]
+
+
 @pytest.mark.parametrize("cotangents", ["alike", "inverse"])
-def test_rows_whose_sizes_differ_by_2_to_the_60(cotangents):
+def test_rows_whose_sizes_differ_by_2_to_the_60(arrays, cotangents):
     """With inverse cotangents, as behind a norm, small rows count fully for the weights."""
     sizes = 2.0 ** np.linspace(-30, 30, ROWS, dtype=np.float32)[:, None]
     others = sizes if cotangents == "alike" else 1 / sizes
-    x, dy = X * sizes, DY * others
-    y, (dx, dw) = passes(x, W, dy)
-    wanted_y, (wanted_dx, wanted_dw) = reference.unrounded(x, W, dy)
+    x, w, dy = ((a * s).astype(a.dtype) for a, s in zip(arrays, (sizes, 1, others), strict=True))
+    y, (dx, dw) = passes(x, w, dy)
+    wanted_y, (wanted_dx, wanted_dw) = reference.unrounded(x, w, dy)
     found, wanted = (y / sizes, dx / others, dw), (wanted_y / sizes, wanted_dx / others, wanted_dw)
     assert_close(found, wanted, ORDINARY)
 
@@ -78,24 +84,25 @@ def test_tiny_gradients_need_no_loss_scale(dtype):
     assert_close(passes(x, w, dy), reference.unrounded(x, w, dy), ORDINARY)
 
 
-def test_rows_and_columns_of_zeros():
-    x, w, dy = X.copy(), W.copy(), DY.copy()
+def test_rows_and_columns_of_zeros(arrays):
+    x, w, dy = arrays
     x[3], x[:, 4], w[5], w[:, 6], dy[7], dy[:, 8] = [0] * 6
-    sizes = np.ones((ROWS, 1), np.float32)
+    sizes = np.ones((ROWS, 1), x.dtype)
     sizes[3] = 1e12  # It adds nothing to the weights' gradient, and must not set its scales.
     y, (dx, dw) = passes(x, w, dy * sizes)
     assert_close((y, (dx / sizes, dw)), reference.unrounded(x, w, dy), ORDINARY)
     assert not any(np.any(a) for a in (y[3], y[:, 6], dx[7], dx[:, 5], dw[4], dw[:, 8]))
-    assert_equal(passes(0 * X, 0 * W, 0 * DY), (0 * DY, (0 * X, 0 * W)))
+    assert_equal(passes(*map(np.zeros_like, arrays)), (0 * DY, (0 * X, 0 * W)))
 
 
 @pytest.mark.parametrize("shape", [(16, 32768, 16), (32768, 16, 16), (16, 16, 32768)])
-def test_sums_of_32768_positive_terms(shape):
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_sums_of_32768_positive_terms(shape, dtype):
     rows, terms, columns = shape
     shapes = (rows, terms), (terms, columns), (rows, columns)
-    arrays = [np.abs(normal(*pair)) for pair in enumerate(shapes)]
+    arrays = [np.abs(normal(*pair, dtype)) for pair in enumerate(shapes)]
     found = passes(*arrays)
-    assert_close(found, reference.passes(*arrays), SUM)
+    assert_close(found, reference.passes(*arrays), SUM + float(jnp.finfo(dtype).eps))
     assert_close(found, reference.unrounded(*arrays), ORDINARY)
 
 
@@ -106,8 +113,7 @@ def test_float16_holds_a_result_whose_sum_of_codes_it_could_not():
 
 @pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("operand", range(3))
-def test_nan_and_infinity_stay_visible(operand, value):
-    arrays = [a.copy() for a in (X, W, DY)]
+def test_nan_and_infinity_stay_visible(arrays, operand, value):
     arrays[operand][2, 3] = value
     found, wanted = passes(*arrays), reference.unrounded(*arrays)
     for ours, plain in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):

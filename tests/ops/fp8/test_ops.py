@@ -1,6 +1,7 @@
-"""`quantize="fp8"` in linear, mlp and the head, against the recipe's products put together."""
+"""`quantize="fp8"` in linear, mlp, moe and the head, against the recipe's products put together."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -20,12 +21,12 @@ from tests.ops.fp8 import reference
 from tests.ops.fp8.reference import SUM, whole
 
 KEY = np.uint32([1, 2])
-LEADING, WIDTH, HIDDEN = (2, 10), 24, 48
+LEADING, WIDTH, HIDDEN = (2, 10), 32, 48
 # With integers, sums are exact, so no order of summing can tip the next rounding to a code.
 X, DY = whole(0, (*LEADING, WIDTH)), small_integers(1, (*LEADING, WIDTH))
 UP, GATE = (whole(seed, (WIDTH, HIDDEN)) for seed in (2, 3))
 DOWN = small_integers(4, (HIDDEN, WIDTH))
-BIAS, GATE_BIAS = (small_integers(seed, HIDDEN) + np.float32(0.5) for seed in (5, 6))
+BIAS = small_integers(5, HIDDEN) + np.float32(0.5)
 OPTIONS = dict(activation="relu", dropout_rate=0.5, dropout_key=KEY, quantize="fp8")
 
 
@@ -33,8 +34,28 @@ def both_passes(function, *arrays):
     return jax.jit(functools.partial(value_and_gradients, function))(*arrays)
 
 
-def kept():
-    return 2 * f64(jaxops.dropout_mask(KEY, (*LEADING, HIDDEN), 0.5))
+def tolerance(dtype):
+    return SUM + 2 * float(jnp.finfo(dtype).eps)
+
+
+def layer(dtype, sizes, *, gated, biased, experts=()):
+    """Matrices and biases by name, for which the first products of both passes are exact."""
+    width, hidden, out = sizes
+
+    def each(make, seed, *shape):
+        arrays = [make(100 * seed + e, shape) for e in range(np.prod(experts, dtype=int))]
+        return np.reshape(arrays, (*experts, *shape)).astype(dtype)
+
+    arrays = dict(down=each(small_integers, 0, hidden, out))
+    for seed, name in enumerate(["up", "gate"][: 1 + gated], 1):
+        arrays[name] = each(whole, seed, width, hidden)
+        if biased:
+            arrays[f"{name}_bias"] = each(small_integers, seed + 2, hidden) + dtype(0.5)
+    return arrays
+
+
+def kept(shape, rate):
+    return f64(jaxops.dropout_mask(KEY, shape, rate)) / (1 - rate)
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
@@ -48,27 +69,101 @@ def test_linear(dtype):
     assert_close((y, dx, dkernel, dbias), wanted, SUM + float(jnp.finfo(dtype).eps))
 
 
-def test_mlp():
-    def mlp(x, up, down, bias):
-        return jaxops.mlp(x, up, down, up_bias=bias, **OPTIONS)
+@pytest.mark.parametrize(
+    ("dtype", "rows", "sizes", "gated", "rate"),
+    [
+        (np.float32, 20, (24, 40, 8), True, 0.5),
+        (jnp.bfloat16, 150, (48, 272, 32), True, 0.0),
+        (jnp.bfloat16, 37, (32, 80, 16), False, 0.5),
+    ],
+)
+def test_mlp(dtype, rows, sizes, gated, rate):
+    arrays = layer(dtype, sizes, gated=gated, biased=bool(rate))
+    arrays["x"] = whole(9, (rows, sizes[0])).astype(dtype)
+    dy, options = small_integers(1, (rows, sizes[2]), dtype), dict(OPTIONS, dropout_rate=rate)
+    y, (found,) = both_passes(lambda arrays: jaxops.mlp(**arrays, **options), dy, arrays)
+    masks = kept((rows, sizes[1]), rate)
+    wanted_y, wanted = reference.relu_layer(jax.tree.map(f64, arrays), dy, masks, dtype)
+    assert_close((y, found), (wanted_y, {name: wanted[name] for name in arrays}), tolerance(dtype))
 
-    z = reference.product(X, UP) + BIAS
-    y, (dh, ddown) = reference.passes(np.maximum(z, 0) * kept(), DOWN, DY)
-    dz = dh * kept() * (z > 0)
-    wanted = y, (*reference.gradients(X, UP, dz), ddown, dz.sum((0, 1)))
-    assert_close(both_passes(mlp, DY, X, UP, DOWN, BIAS), wanted, SUM)
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_linear_with_an_activation(dtype):
+    x, dy = X.astype(dtype), small_integers(1, (*LEADING, HIDDEN), dtype)
+    found = both_passes(functools.partial(jaxops.linear, **OPTIONS), dy, x, UP, BIAS)
+    z, masks = reference.through(dtype, reference.product(x, UP)) + BIAS, kept(dy.shape, 0.5)
+    dz = dy * masks * (z > 0)
+    wanted = np.maximum(z, 0) * masks, (*reference.gradients(x, UP, dz), dz.sum((0, 1)))
+    assert_close(found, wanted, tolerance(dtype))
 
 
-def test_gated_mlp():
-    def mlp(x, up, gate, down, bias, gate_bias):
-        return jaxops.mlp(x, up, down, gate=gate, up_bias=bias, gate_bias=gate_bias, **OPTIONS)
+def test_an_mlp_saves_only_codes_and_scales():
+    arrays = dict(layer(np.float32, (WIDTH, HIDDEN, WIDTH), gated=True, biased=True), x=X)
+    saved = jax.eval_shape(lambda: jax.vjp(lambda a: jaxops.mlp(**a, **OPTIONS), arrays)[1])
+    large = [a for a in jax.tree.leaves(saved) if a.size > HIDDEN]
+    assert {a.dtype for a in large} == {np.dtype(jnp.float8_e4m3fn)}
+    assert sum(a.size for a in large) == X.size + 3 * UP.size + 2 * X.size // WIDTH * HIDDEN
 
-    z, g = reference.product(X, UP) + BIAS, reference.product(X, GATE) + GATE_BIAS
-    y, (dh, ddown) = reference.passes(z * np.maximum(g, 0) * kept(), DOWN, DY)
-    dz, dg = dh * kept() * np.maximum(g, 0), dh * kept() * z * (g > 0)
-    (dx, dup), (more, dgate) = reference.gradients(X, UP, dz), reference.gradients(X, GATE, dg)
-    wanted = y, (dx + more, dup, dgate, ddown, dz.sum((0, 1)), dg.sum((0, 1)))
-    assert_close(both_passes(mlp, DY, X, UP, GATE, DOWN, BIAS, GATE_BIAS), wanted, SUM)
+
+def test_items_with_keys_of_their_own():
+    def mlp(x, key):
+        return jaxops.mlp(x, UP, DOWN, gate=GATE, **dict(OPTIONS, dropout_key=key))
+
+    keys = np.stack([KEY, KEY + 1])
+    assert_close(jax.jit(jax.vmap(mlp))(X, keys), np.stack(list(map(mlp, X, keys))), SUM)
+
+
+@pytest.mark.filterwarnings("ignore:.*forward mode")
+@pytest.mark.parametrize("name", ["mlp", "moe"])
+def test_forward_mode_is_near_the_unrounded_one(name):
+    def call(x, up, quantize):
+        if name == "mlp":
+            return jaxops.mlp(x, up, DOWN, gate=GATE, activation="identity", quantize=quantize)
+        choices = np.zeros((*LEADING, 1), int), np.ones((*LEADING, 1), np.float32)
+        return jaxops.moe(
+            x, *choices, up[None], DOWN[None], activation="identity", quantize=quantize
+        )
+
+    def change(quantize):
+        tangents = normal(0, X.shape), normal(1, UP.shape)
+        return jax.jvp(functools.partial(call, quantize=quantize), (X, UP), tangents)[1]
+
+    assert_close(*(jax.jit(change, static_argnums=0)(x) for x in ("fp8", None)), 0.1)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "gated", "rate"),
+    [(np.float32, 20, False, 0.5), (jnp.bfloat16, 200, True, 0.5), (jnp.bfloat16, 1, True, 0.0)],
+)
+def test_moe(dtype, tokens, gated, rate):
+    """Each expert is an MLP on its own rows. One has none, and some choices are -1."""
+    sizes, rng = (32, 80, 48), np.random.default_rng(0)
+    arrays = layer(dtype, sizes, gated=gated, biased=bool(rate), experts=(4,))
+    experts = rng.choice(np.int32([-1, 0, 2, 3]), (tokens, 3), p=[0.1, 0.15, 0.6, 0.15])
+    x, dy = (
+        whole(9, (tokens + 32, 32))[:tokens].astype(dtype),
+        small_integers(1, (tokens, 48), dtype),
+    )
+    weights = rng.choice(np.float32([0.25, 0.5, 1.5]), experts.shape)
+    bias = small_integers(2, (4, 48))
+    operands = dict(arrays, x=x, weights=weights, down_bias=bias)
+    options = dict(OPTIONS, dropout_rate=rate, experts=experts)
+    y, (found,) = both_passes(lambda a: jaxops.moe(**a, **options), dy, operands)
+
+    masks = kept((*experts.shape, sizes[1]), rate)
+    wanted_y, wanted = np.zeros(dy.shape), {name: np.zeros(a.shape) for name, a in operands.items()}
+    for e in set(experts.ravel()) - {-1}:
+        at = np.nonzero(experts == e)
+        own = {name: f64(a[e]) for name, a in arrays.items()} | dict(x=f64(x[at[0]]))
+        above, weight = f64(dy[at[0]]), weights[at][:, None]
+        rows, parts = reference.relu_layer(own, above, masks[at], dtype, weight)
+        np.add.at(wanted_y, at[0], weight * (rows + bias[e]))
+        np.add.at(wanted["x"], at[0], parts["x"])
+        wanted["weights"][at] = parts["weights"] + above @ bias[e]
+        wanted["down_bias"][e] = (weight * above).sum(0)
+        for name in arrays:
+            wanted[name][e] = parts[name]
+    assert_close((y, found), (wanted_y, wanted), tolerance(dtype))
 
 
 @pytest.mark.parametrize(("tied", "chunk"), [(False, 32), (True, 16)])
@@ -104,6 +199,9 @@ def test_head(backend, tied, chunk):
 CALLS = {
     "linear": lambda x, **options: jaxops.linear(x, UP, **options),
     "mlp": lambda x, **options: jaxops.mlp(x, UP, DOWN, gate=GATE, **options),
+    "moe": lambda x, **options: jaxops.moe(
+        x, np.zeros((*LEADING, 1), int), X[..., :1], UP[None], DOWN[None], **options
+    ),
     "head": lambda x, **options: jaxops.linear_cross_entropy(
         x, UP, np.zeros(LEADING, int), **options
     ),
@@ -133,7 +231,17 @@ def test_an_unknown_quantize_is_refused(name):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_a_gpu_is_told_that_no_kernel_takes_the_products(name):
+def test_a_gpu_is_told_if_no_kernel_takes_the_products(name):
     call = functools.partial(CALLS[name], quantize="fp8")
+    assert {c.backend for c in jaxops.explain(call, X.astype(jnp.bfloat16))} == {"cuda"}
     assert any(c.fallback and "slower than bfloat16" in c.reason for c in jaxops.explain(call, X))
     assert not any(c.fallback for c in jaxops.explain(functools.partial(call, backend="xla"), X))
+
+
+def test_a_forward_pass_alone_makes_nothing_for_the_backward_one():
+    text = lowered_text(
+        functools.partial(CALLS["mlp"], quantize="fp8"), "cuda", X.astype("bfloat16")
+    )
+    made = re.findall(r"custom_call @jaxops_fp8_\w+.* -> (.*)", text)
+    # x, the hidden layer and the three matrices
+    assert sum(types.count("f8E4M3FN") for types in made) == 5

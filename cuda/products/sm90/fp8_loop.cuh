@@ -1,0 +1,112 @@
+// The main loop of products of e4m3 codes. Both operands lie along their terms.
+#pragma once
+
+#include "products/sm90/main_loop.cuh"
+
+namespace jaxops::products::sm90 {
+
+// Up to three pairs of operands. Either a tile sums all their products, or its work names one.
+struct Coded {
+  static constexpr int kTerms = 128, kStages = 4, kMost = 3;
+
+  // Shared tiles and TMA count two codes as one element.
+  struct Stage {
+    SharedTile<kTileRows, kTerms / 2> left;
+    SharedTile<kTileColumns, kTerms / 2> right;
+  };
+
+  struct Maps {
+    CUtensorMap left, right;
+  } maps[kMost];
+  int starts[kMost] = {0, INT32_MAX, INT32_MAX};  // the first step of each product in a sum
+  bool stacked = false;                           // whether each group has a right operand
+
+  // `left` is (rows, terms), and `right` is (matrices, columns, terms).
+  void set(int number, const void* left, const void* right, int64_t matrices, int64_t rows,
+           int64_t columns, int64_t terms) {
+    require(terms % 16 == 0, "fp8 needs widths that are multiples of 16");
+    maps[number] = {matrix_map(left, 1, rows, terms / 2, kTileRows),
+                    matrix_map(right, matrices, columns, terms / 2, kShare)};
+    stacked = matrices > 1;
+  }
+
+  __device__ void prefetch() const { prefetch_maps(maps[0].left, maps[0].right); }
+
+  __device__ __forceinline__ void load(Stage& stage, uint64_t* full, const Work& work,
+                                       int step) const {
+    step += work.first_term / kTerms;
+    const int summed = (step >= starts[1]) + (step >= starts[2]);
+    const Maps& own = maps[work.part + summed];
+    const int term = (step - starts[summed]) * (kTerms / 2), matrix = stacked ? work.group : 0;
+    if (!cute::elect_one_sync()) return;
+    cute::SM90_TMA_LOAD_3D::copy(&own.left, full, kNormal, &stage.left, term, 0, work.row);
+    if (!work.alone) {
+      const int offset = rank_in_pair() * kShare;
+      return cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&own.right, full, kBothBlocks, kNormal,
+                                                    stage.right.chunks[0][offset], term, matrix,
+                                                    work.column + offset);
+    }
+#pragma unroll
+    for (int offset = 0; offset < kTileColumns; offset += kShare) {
+      cute::SM90_TMA_LOAD_3D::copy(&own.right, full, kNormal, stage.right.chunks[0][offset], term,
+                                   matrix, work.column + offset);
+    }
+  }
+
+  struct Sums {
+    using Instruction = gmma::MMA_64x256x32_F32E4M3E4M3_SS_TN<>;
+
+    Tile<kTileColumns> tile{};
+
+    __device__ __forceinline__ void add(const Coded&, Stage& stage, int warp, bool first) {
+      const auto left = local(rows_of(stage.left, warp / 4 * 64));
+      const auto right = local(rows_of(stage.right));
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int k = 0; k < kTerms / 32; ++k) {
+        detail::issue<Instruction>(tile, !first || k > 0, left[k], right[k]);
+      }
+      cute::warpgroup_commit_batch();
+      wait_for<1>();
+    }
+  };
+
+  // The tensor cores keep about 14 bits of a running sum, and cut off the rest of each term. So
+  // after each run of steps, the sums' top 16 bits move to a carry, and only what is left stays.
+  // That loses nothing, in half the registers of a second tile.
+  int run, stagger;
+
+  // The warpgroups carry at different steps, so that one of them is always multiplying.
+  __device__ int first_run(int warp) const { return run + warp / 4 * stagger; }
+
+  struct Carry {
+    // A word stands for two floats: itself, and itself shifted left. That spares a mask.
+    uint32_t words[kTileColumns / 4];
+
+    __device__ __forceinline__ void take_from(Tile<kTileColumns>& tile) {
+#pragma unroll
+      for (int i = 0; i < kTileColumns / 4; ++i) {
+        float &low = tile.values[2 * i], &high = tile.values[2 * i + 1];
+        add(low, high, words[i], 1.0f);
+        words[i] = __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
+        add(low, high, words[i], -1.0f);
+      }
+      pin(tile);
+    }
+
+    __device__ __forceinline__ void give_to(Tile<kTileColumns>& tile) const {
+#pragma unroll
+      for (int i = 0; i < kTileColumns / 4; ++i) {
+        add(tile.values[2 * i], tile.values[2 * i + 1], words[i], 1.0f);
+      }
+    }
+
+    // Where the high sum is zero, the word is a subnormal float, which must count as zero.
+    __device__ __forceinline__ static void add(float& low, float& high, uint32_t word, float sign) {
+      low += sign * __uint_as_float(word << 16);
+      asm("add.ftz.f32 %0, %0, %1;" : "+f"(high) : "f"(sign * __uint_as_float(word)));
+    }
+  };
+};
+
+}  // namespace jaxops::products::sm90
