@@ -17,9 +17,21 @@ HOT_ROUNDS = 3
 
 @dataclasses.dataclass(frozen=True)
 class External:
-    """A peer that times itself, such as one in PyTorch or in a process of its own."""
+    """A peer that times itself, such as one in PyTorch or in a process of its own.
+
+    `start` sets off its compiling, and returns what waits for that. Both precede all timing.
+    """
 
     milliseconds: Callable[[], float]
+    start: Callable[[], Callable[[], None]] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class InPlace:
+    """`state = step(state, *inputs)`, with the state donated. The first is `first(*inputs)`."""
+
+    first: Function
+    step: Function
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +44,7 @@ class Beside:
 
 # A function of the case's inputs, several such of which the fastest counts, or one of the above.
 # One that raises NotImplementedError is reported as unavailable, not as a failure.
-Variant = Function | list[Function] | External | Beside
+Variant = Function | list[Function] | External | InPlace | Beside
 
 
 class Sweep(NamedTuple):

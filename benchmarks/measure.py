@@ -8,13 +8,13 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 
 from benchmarks import hold
-from benchmarks.case import Beside, Case, External, Function, Variant, normal, on_gpu
+from benchmarks.case import Beside, Case, External, Function, InPlace, Variant, normal, on_gpu
 from jaxops._core.backend import explain_default
 
 Record = dict[str, Any]
@@ -68,6 +68,25 @@ def milliseconds(function: Function, args: Sequence[Any]) -> float:
     return statistics.median(once() for _ in range(CPU_RUNS))
 
 
+class Carrying:
+    """Calls a compiled step on the state that its last call left.
+
+    It is a `jax.stages.Wrapped`. JAX's profiler would jit it otherwise, with the whole state as
+    constants.
+    """
+
+    def __init__(self, step: Function, state: Any) -> None:
+        self._step, self._state = step, state
+
+    def __call__(self, *args: Any) -> None:
+        self._state = jax.block_until_ready(self._step(self._state, *args))
+
+    def lower(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("the step is compiled already")
+
+    trace = lower
+
+
 def milliseconds_beside(function: Function, args: Sequence[Any], held: int) -> float:
     """The mean wall time of calls in a row, while another stream holds `held` multiprocessors."""
 
@@ -103,26 +122,39 @@ def _compile_case(
     pool: ThreadPoolExecutor, case: Case
 ) -> tuple[Compiling, dict[str, list[Compiling]]]:
     shapes = jax.eval_shape(case.inputs)
-    programs = {
-        name: [_compile(pool, function, shapes) for function in functions(variant)]
-        for name, variant in case.variants.items()
-    }
+    programs = {name: _compile_variant(pool, v, shapes) for name, v in case.variants.items()}
     return _compile(pool, case.inputs, ()), programs
 
 
+def _compile_variant(
+    pool: ThreadPoolExecutor, variant: Variant, shapes: Sequence[Any]
+) -> list[Compiling]:
+    if isinstance(variant, External) and variant.start:
+        pool.submit(variant.start())
+    programs = [_compile(pool, function, shapes) for function in functions(variant)]
+    if isinstance(variant, InPlace):
+        state = jax.eval_shape(variant.first, *shapes)
+        programs.append(_compile(pool, variant.step, (state, *shapes), donated=(0,)))
+    return programs
+
+
 def functions(variant: Variant) -> list[Function]:
-    """What must be compiled for a variant."""
+    """A variant's functions of the case's inputs."""
     if isinstance(variant, External):
         return []
+    if isinstance(variant, InPlace):
+        return [variant.first]
     if isinstance(variant, Beside):
         return [variant.function]
     return variant if isinstance(variant, list) else [variant]
 
 
-def _compile(pool: ThreadPoolExecutor, function: Function, shapes: Sequence[Any]) -> Compiling:
+def _compile(
+    pool: ThreadPoolExecutor, function: Function, shapes: Sequence[Any], donated: Sequence[int] = ()
+) -> Compiling:
     # Tracing holds the GIL, so only the compiler gains from the pool.
     try:
-        return pool.submit(jax.jit(function).lower(*shapes).compile)
+        return pool.submit(jax.jit(function, donate_argnums=donated).lower(*shapes).compile)
     except Exception as error:
         failed: Compiling = Future()
         failed.set_exception(error)
@@ -146,6 +178,10 @@ def _time_case(case: Case, inputs: Compiling, programs: dict[str, list[Compiling
         variant = case.variants[name]
         if isinstance(variant, External):
             return {"ms": variant.milliseconds()}
+        if isinstance(variant, InPlace):
+            first, step = programs[name]
+            state = first.result()(*made["args"])
+            return time_program(step, lambda f, args: milliseconds(Carrying(f, state), args))
         timer: Callable[..., float] = milliseconds
         if isinstance(variant, Beside):
             timer = functools.partial(milliseconds_beside, held=variant.held)

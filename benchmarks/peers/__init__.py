@@ -1,6 +1,7 @@
-"""Attention peers that need a process of their own.
+"""Peers that need a process of their own.
 
-Each module reads a JSON list of problems from stdin, and prints a line of milliseconds for each.
+Those for attention read a JSON list of problems from stdin, and print a line of milliseconds for
+each.
 """
 
 import functools

@@ -4,26 +4,46 @@ A layer of SwiGLU experts with its router, both passes, in bfloat16, for tokens 
 experts and k. "bare" is the nine products alone, batched, at equal loads. "equal loads" is XLA's
 sort and gathers round those, which is no real layer: it gives every expert the same number of rows,
 whatever the router chose. In the uneven case, half of all choices fall on eight experts.
+
+The peers drop no token either. "PyTorch" is `torch.compile` of such a sort and gathers round
+`torch._grouped_mm`, with the gate and up kernels as one. "Tokamax" is XLA's round
+`tokamax.ragged_dot`, at its default tuning. Each is timed if it is installed.
 """
 
 import functools
+import importlib.util
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 import jaxops
-from benchmarks.case import HOT_ROUNDS, Case, both, normal, on_gpu, with_variables
+from benchmarks.case import (
+    HOT_ROUNDS,
+    Case,
+    External,
+    Function,
+    Variant,
+    both,
+    normal,
+    on_gpu,
+    with_variables,
+)
 from benchmarks.models.experts import moved
+from benchmarks.peers.resident import Resident
 
 LAYERS = {
     "Qwen3-30B": (16384, 2048, 768, 128, 8),
     "Granite-1B": (16384, 1024, 512, 32, 8),
     "GPT-OSS-20B": (16384, 2880, 2880, 32, 4),
     "Mixtral": (8192, 4096, 14336, 8, 2),
+    "OLMoE": (16384, 2048, 1024, 64, 8),
+    "DeepSeek-V2-Lite": (16384, 2048, 1408, 64, 6),
 }
+QUANTIZED = "GPT-OSS-20B", "Mixtral"
 POPULAR = 8
 
 
@@ -32,22 +52,60 @@ def logits(x: Array, router: Array, skew: Array) -> Array:
 
 
 def ours(
-    k: int, x: Array, router: Array, gate: Array, up: Array, down: Array, *rest: Array
+    k: int,
+    x: Array,
+    router: Array,
+    gate: Array,
+    up: Array,
+    down: Array,
+    skew: Array,
+    *_: Array,
+    **options: Any,
 ) -> Array:
-    routing = jaxops.route(logits(x, router, rest[0]), k)
-    return jaxops.moe(x, *routing, up, down, gate=gate, activation="silu")
+    routing = jaxops.route(logits(x, router, skew), k)
+    return jaxops.moe(x, *routing, up, down, gate=gate, activation="silu", **options)
+
+
+def sorted_layer(k: int, x: Array, scores: Array, apply: Function) -> Array:
+    """`apply(rows, choices)` takes the rows in their experts' order, and the router's choices."""
+    best, experts = jax.lax.top_k(scores, k)
+    order = jnp.argsort(experts.ravel())
+    back = jnp.argsort(order)
+    outputs = apply(moved(jnp.repeat(x, k, 0), order, back), experts.ravel())
+    each = moved(outputs, back, order).reshape(len(x), k, -1)
+    return (each * jax.nn.softmax(best)[..., None]).sum(1).astype(x.dtype)
 
 
 def equal_loads(
-    k: int, x: Array, router: Array, gate: Array, up: Array, down: Array, *rest: Array
+    k: int, x: Array, router: Array, gate: Array, up: Array, down: Array, skew: Array, *_: Array
 ) -> Array:
-    best, experts = jax.lax.top_k(logits(x, router, rest[0]), k)
-    order = jnp.argsort(experts.ravel())
-    back = jnp.argsort(order)
-    rows = moved(jnp.repeat(x, k, 0), order, back).reshape(len(up), -1, x.shape[1])
-    outputs = (jax.nn.silu(rows @ gate) * (rows @ up)) @ down
-    each = moved(outputs.reshape(len(order), -1), back, order).reshape(len(x), k, -1)
-    return (each * jax.nn.softmax(best)[..., None]).sum(1).astype(x.dtype)
+    def apply(rows: Array, choices: Array) -> Array:
+        each = rows.reshape(len(up), -1, x.shape[1])
+        return ((jax.nn.silu(each @ gate) * (each @ up)) @ down).reshape(rows.shape)
+
+    return sorted_layer(k, x, logits(x, router, skew), apply)
+
+
+def import_tokamax() -> Any:
+    if not importlib.util.find_spec("tokamax"):
+        raise NotImplementedError("tokamax is not installed")
+    return importlib.import_module("tokamax")
+
+
+def tokamax(
+    k: int, x: Array, router: Array, gate: Array, up: Array, down: Array, skew: Array, *_: Array
+) -> Array:
+    def apply(rows: Array, choices: Array) -> Array:
+        sizes = jax.nn.one_hot(choices, len(up), dtype=jnp.int32).sum(0)
+        dot = functools.partial(import_tokamax().ragged_dot, group_sizes=sizes)
+        return dot(jax.nn.silu(dot(rows, gate)) * dot(rows, up), down)
+
+    return sorted_layer(k, x, logits(x, router, skew), apply)
+
+
+@functools.cache
+def pytorch(shape: tuple[int, ...]) -> Resident:
+    return Resident("torch", "-m", "benchmarks.peers.grouped_mm", *map(str, shape))
 
 
 def bare(
@@ -81,10 +139,20 @@ def layer(name: str, shape: tuple[int, ...], uneven: bool = False) -> Case:
         down = kernel(5, experts, hidden, width)
         return x, kernel(4, width, experts), gate, up, down, skew, rows, dy
 
-    layers = {"jaxops": ours, "equal loads": equal_loads}
-    variants = {label: both(functools.partial(f, k), range(5)) for label, f in layers.items()}
-    for backend in ("pallas", "xla") if on_gpu() and not uneven else ():
-        variants[f"jaxops {backend}"] = with_variables(variants["jaxops"], JAXOPS_BACKEND=backend)
+    def passes(function: Function, **options: Any) -> Function:
+        return both(functools.partial(function, k, **options), range(5))
+
+    variants: dict[str, Variant] = {"jaxops": passes(ours), "equal loads": passes(equal_loads)}
+    if on_gpu():
+        peer = pytorch(shape)
+        time = functools.partial(peer.milliseconds, POPULAR * uneven)
+        variants["PyTorch"] = External(time, peer.start)
+    if on_gpu() and not uneven:
+        variants["Tokamax"] = passes(tokamax)
+        for backend in "pallas", "xla":
+            variants[f"jaxops {backend}"] = with_variables(passes(ours), JAXOPS_BACKEND=backend)
+        if name in QUANTIZED:
+            variants["jaxops fp8"] = passes(ours, quantize="fp8")
     return Case(
         f"{name}{', uneven' * uneven}: {tokens} x {width} x {hidden}, {experts}, {k}",
         inputs,

@@ -7,7 +7,7 @@ in bfloat16. Steps are in place, on bfloat16 parameters and gradients. `update` 
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -17,8 +17,7 @@ from jax.typing import DTypeLike
 
 import jaxops
 import jaxops.optax
-from benchmarks import measure
-from benchmarks.case import Case, External, Function, label, normal, on_gpu, ours
+from benchmarks.case import Case, Function, InPlace, label, normal, on_gpu, ours
 
 Shape = tuple[int, ...]
 
@@ -46,20 +45,6 @@ def leaves(seed: int, shapes: Sequence[Shape]) -> list[jax.Array]:
     return [noise[: math.prod(shape)].reshape(shape) for shape in shapes]
 
 
-def in_place(shapes: Sequence[Shape], init: Function, step: Function) -> Callable[[], float]:
-    """Compiles `step(grads, state, params)`, and returns what times it on donated arrays."""
-    grads, params = jax.jit(lambda: (leaves(0, shapes), leaves(1, shapes)))()
-    jitted = jax.jit(step, donate_argnums=(1, 2))
-    carried = [params, jax.jit(init)(params)]
-
-    def run() -> Any:
-        carried[:] = jitted(grads, carried[1], carried[0])
-        return carried
-
-    run()
-    return lambda: measure.milliseconds(run, ())
-
-
 def through_update(tx: optax.GradientTransformation) -> Function:
     def step(grads: Any, state: Any, params: Any) -> Any:
         updates, state = tx.update(grads, state, params)
@@ -69,15 +54,19 @@ def through_update(tx: optax.GradientTransformation) -> Function:
 
 
 def stepping(name: str, shapes: Sequence[Shape], moments: Any, *backends: Any) -> Case:
-    def variant(tx: Any, step: Function | None = None) -> External:
-        return External(lambda: in_place(shapes, tx.init, step or tx.step)())
+    def variant(tx: Any, step: Function | None = None) -> InPlace:
+        def first(grads: Any) -> Any:
+            params = leaves(1, shapes)
+            return params, tx.init(params)
+
+        return InPlace(first, lambda last, grads: (step or tx.step)(grads, last[1], last[0]))
 
     adamw = functools.partial(jaxops.optax.adamw, 1e-4, key=0, moments=moments)
     named = {f"jaxops {b}": variant(adamw(backend=b)) for b in backends if on_gpu()}
     stock = optax.adamw(1e-4)
     return Case(
         f"adamw, {moments} moments, {name}",
-        lambda: (),
+        lambda: (leaves(0, shapes),),
         {
             "jaxops": variant(adamw()),
             **named,

@@ -12,9 +12,10 @@ import pytest
 
 from benchmarks import __main__ as command
 from benchmarks import measure, report, suites
-from benchmarks.case import Case, External, Sweep, stock_both
+from benchmarks.case import Case, External, InPlace, Sweep, stock_both
 from benchmarks.peers import Problem
-from benchmarks.suites import attention, products
+from benchmarks.peers.resident import Resident
+from benchmarks.suites import attention, experts, products
 from tests.helpers import lowered_text
 
 
@@ -59,6 +60,52 @@ def test_variants_take_turns_and_the_median_round_counts(monkeypatch):
     assert {name: v["ms"] for name, v in record["variants"].items()} == {"jaxops": 4, "stock": 2}
 
 
+def test_a_step_in_place_is_donated_its_state_and_is_not_jitted_again(monkeypatch):
+    def milliseconds(function, args):
+        assert isinstance(function, jax.stages.Wrapped)  # All else the GPU's profiler would jit.
+        first = function._state
+        function(*args), function(*args)
+        assert first.is_deleted()
+        return float(function._state[0])
+
+    monkeypatch.setattr(measure, "milliseconds", milliseconds)
+    variant = InPlace(lambda x: 5 * x, lambda state, x: state + x)
+    (record,) = measure.run([Case("a", lambda: (jnp.ones(2),), {"jaxops": variant}, rounds=2)])
+    assert record["variants"]["jaxops"]["ms"] == 7
+
+
+def test_resident_peers_start_before_the_timing_and_may_be_absent_or_fail(monkeypatch):
+    def outside(needs, program):
+        peer = Resident(needs, "-uc", program)
+        return External(functools.partial(peer.milliseconds, 4), peer.start)
+
+    started = []
+    monkeypatch.setattr(measure, "milliseconds", lambda f, args: len(started))
+    variants = {
+        "jaxops": jnp.sin,
+        "slow": External(lambda: 1.0, lambda: lambda: started.append(True)),
+        "counts": outside("json", "print()\nfor n in 1, 2, 3: print(n * int(input()))"),
+        "absent": outside("no_such_package", ""),
+        "broken": outside("json", "raise ValueError('no kernel')"),
+    }
+    (record,) = measure.run([Case("a", lambda: (jnp.ones(2),), variants, rounds=3)])
+    results = record["variants"]
+    assert results["jaxops"]["ms"] == 1 and results["counts"] == {"ms": 8}
+    assert results["absent"] == {"unavailable": "no_such_package is not installed"}
+    assert "ValueError: no kernel" in results["broken"]["error"]
+
+
+def test_tokamaxs_layer_is_ours(monkeypatch):
+    stand_in = mock.Mock(ragged_dot=jax.lax.ragged_dot)
+    monkeypatch.setattr(experts, "import_tokamax", lambda: stand_in)
+    *inputs, _, _ = jax.jit(experts.layer("tiny", (16, 16, 8, 4, 2)).inputs)()
+    inputs = [np.asarray(x, np.float32) for x in inputs]
+    theirs, ours = (
+        jax.jit(f, static_argnums=0)(2, *inputs) for f in (experts.tokamax, experts.ours)
+    )
+    np.testing.assert_allclose(theirs, ours, atol=1e-2 if jax.default_backend() == "gpu" else 1e-5)
+
+
 def test_the_report_rewrites_only_the_marked_part(tmp_path):
     variants = {"jaxops": {"ms": 2.0, "temporaries": 0}, "stock": {"ms": 5.0, "temporaries": 2**20}}
     case = {"bytes": None, "flops": 4e11, "baseline": "stock", "variants": variants}
@@ -88,6 +135,10 @@ def test_a_suite_has_distinct_names_and_traces(suite, monkeypatch):
     for case, variant in traced[:1] + traced[-1:]:
         function, *_ = measure.functions(variant)
         assert jax.tree.leaves(jax.eval_shape(function, *jax.eval_shape(case.inputs)))
+        if isinstance(variant, InPlace):
+            inputs = jax.eval_shape(case.inputs)
+            state = jax.eval_shape(variant.first, *inputs)
+            assert jax.eval_shape(variant.step, state, *inputs) == state
     for variant in [variant for _, variant in ours if isinstance(variant, External)][:1]:
         assert variant.milliseconds() > 0
 
