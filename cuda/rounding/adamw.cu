@@ -23,6 +23,8 @@ __device__ __forceinline__ float fast_reciprocal_sqrt(float x) {
 }
 
 struct FloatMoments {
+  static constexpr int kEarlyDraws = 0;
+
   Floats mu, nu;
 
   static FloatMoments read(LeafBuffers& leaf, int64_t size) {
@@ -44,6 +46,7 @@ struct FloatMoments {
 
 // The code that jaxops/_ops/adamw/codes.py defines. A group is a pack, so it lies in one thread.
 struct CodedMoments {
+  static constexpr int kEarlyDraws = 3;
   static constexpr float kTiny = 0x1p-126f, kLargestRatio = 2032.0f;
 
   const int8_t* mu;
@@ -76,10 +79,18 @@ struct CodedMoments {
   __device__ Moments values(const Loaded& in) const {
     const uint32_t floor = in.scale >> 8 << 23, unit = 0x10000 << (in.scale >> 5 & 7);
     const float step = __uint_as_float(((in.scale & 31) + 100) << 23);
-    const auto second = make_pack([&](int i) { return __uint_as_float(floor + in.nu[i] * unit); });
-    return {make_pack(
-                [&](int i) { return float(in.mu[i]) * step * fast_sqrt(fmaxf(second[i], kTiny)); }),
-            second};
+    uint32_t mus[2], nus[2];
+    memcpy(mus, &in.mu, sizeof mus), memcpy(nus, &in.nu, sizeof nus);
+    const auto second = make_pack([&](int i) {
+      return __uint_as_float(floor + __byte_perm(nus[i / 4], 0, 0x4440 + i % 4) * unit);
+    });
+    const auto first = make_pack([&](int i) {
+      // As a float, this is 2^23 + 128 + mu. A conversion would take a turn from the square roots.
+      const uint32_t biased = __byte_perm(mus[i / 4] ^ 0x80808080, 0x4B000000, 0x7440 + i % 4);
+      const float ratio = fmaf(__uint_as_float(biased), step, -(0x1p23f + 128) * step);
+      return ratio * fast_sqrt(fmaxf(second[i], kTiny));
+    });
+    return {first, second};
   }
 
   __device__ void store(auto site, const Moments& moments, auto draws) const {
@@ -101,10 +112,10 @@ struct CodedMoments {
     for (int shift = 16; shift < 20; ++shift) coarseness += span > 255u << shift;
     const uint4 second_draws = draws(kSecond);
     const auto codes = make_pack([&](int i) {
-      const uint32_t noise = rounding_draw(second_draws, i) * (1u << coarseness);
-      return (max(bits[i], floor) - floor + noise) >> (16 + coarseness);
+      const uint32_t above = max(int(bits[i] - floor), 0);
+      return add_draw(above, second_draws, i, 1 << coarseness) >> (16 + coarseness);
     });
-    site.store(new_nu, codes);
+    site.store(new_nu, bytes_at<uint8_t>(codes, 0));
 
     auto ratios = make_pack([&](int i) {
       const float stored = __uint_as_float(floor + codes[i] * (0x10000 << coarseness));
@@ -120,10 +131,9 @@ struct CodedMoments {
     const int power = max(int((__float_as_uint(largest) + 0x1FFFF) >> 23) - 106, 0);
     const float to_fixed_point = __uint_as_float((170 - power) << 23);
     const uint4 first_draws = draws(kFirst);
-    site.store(new_mu, make_pack([&](int i) {
-                 return (int(ratios[i] * to_fixed_point) + int(rounding_draw(first_draws, i))) >>
-                        16;
-               }));
+    const auto sums =
+        make_pack([&](int i) { return add_draw(int(ratios[i] * to_fixed_point), first_draws, i); });
+    site.store(new_mu, bytes_at<int8_t>(sums, 2));
     *scale = exponent << 8 | coarseness << 5 | power;
   }
 };
@@ -137,6 +147,8 @@ struct Coefficients {
 
 template <class Stored>
 struct AdamW {
+  static constexpr int kEarlyDraws = Stored::kEarlyDraws;
+
   const Coefficients* coefficients;
   Floats gradient, param;
   Stored stored;

@@ -61,8 +61,8 @@ struct Floats {
     if (wide()) return site.store(static_cast<float*>(out), x);
     const uint4 block = draws(nth);
     auto* const codes = static_cast<uint16_t*>(out);
-    dtype == DType::kBF16 ? site.store(codes, round_pack<bf16>(x, block))
-                          : site.store(codes, round_pack<f16>(x, block));
+    dtype == DType::kBF16 ? store_rounded<bf16>(site, codes, x, block)
+                          : store_rounded<f16>(site, codes, x, block);
   }
 };
 

@@ -5,30 +5,21 @@
 //   prepare(item)                        returns what a thread needs once
 //   apply(prepared, site, loaded, draws) computes and stores; draws(n) is a block of eight draws
 //                                        from the leaf's nth substream
+//
+// The blocks of its first `kEarlyDraws` substreams are computed together, which shares Philox's
+// round keys and fills the wait for the loads. Others are computed only if they are asked for.
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <string>
 
 #include "common/divisor.cuh"
-#include "common/pack.cuh"
-#include "jaxops/stochastic_round.cuh"
+#include "rounding/packs.cuh"
 
 namespace jaxops {
 
 constexpr int kMaxLeaves = 14;
-
-// The bits of `x` rounded to T.
-template <class T>
-__device__ __forceinline__ auto round_pack(const Pack<float>& x, uint4 block) {
-  bool covered = true;
-#pragma unroll
-  for (int i = 0; i < kPack; ++i) covered &= Rounding<T>::covers(x[i]);
-  if (__builtin_expect(covered, true)) {
-    return make_pack([&](int i) { return Rounding<T>::between(x[i], rounding_draw(block, i)); });
-  }
-  return make_pack([&](int i) { return Rounding<T>::round(x[i], rounding_draw(block, i)); });
-}
 
 // The buffers of one leaf, whose names end in its number.
 class LeafBuffers {
@@ -103,7 +94,7 @@ struct Launch {
   const uint32_t* bases;  // for each item and leaf: the shard's first position. Null for all 0.
   int64_t batch;
   int count;
-  uint32_t starts[kCapacity];  // each leaf's first block
+  uint32_t starts[std::bit_ceil<unsigned>(kCapacity)];  // each leaf's first block
   Layout layouts[kCapacity];
   Op ops[kCapacity];
 };
@@ -150,11 +141,21 @@ struct Place {
   template <class Op, int kCapacity>
   __device__ __forceinline__ explicit Place(const Launch<Op, kCapacity>& launch) : leaf(0) {
 #pragma unroll
-    for (int i = 1; i < kCapacity; ++i) leaf += blockIdx.x >= launch.starts[i];
+    for (int half = sizeof launch.starts / sizeof *launch.starts / 2; half; half /= 2) {
+      if (blockIdx.x >= launch.starts[leaf + half]) leaf += half;
+    }
+    // Early draws leave few registers, and the compiler would search again to free this one.
+    if constexpr (kCapacity > 1 && Op::kEarlyDraws > 0) asm volatile("" : "+r"(leaf));
     item = blockIdx.z * kMaxGridHeight + blockIdx.y;
     block = blockIdx.x - launch.starts[leaf];
   }
 };
+
+// Keeps the compiler from moving the work on `words` down to their first use.
+__device__ __forceinline__ uint4 pinned(uint4 words) {
+  asm volatile("" : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w));
+  return words;
+}
 
 // Each thread does kRounds times kPacks whole packs, and loads kPacks of them at a time.
 template <int kPacks, int kRounds, int kMinBlocks, class Op, int kCapacity>
@@ -177,13 +178,27 @@ __global__ void __launch_bounds__(kThreads, kMinBlocks)
     for (int i = 0; i < kPacks; ++i) {
       if (first + i * kStride < end) loaded[i] = op.load(site(first + i * kStride));
     }
+    uint64_t positions[kPacks];
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) positions[i] = first + i * kStride;
+    if (layout.rank > 1) {
+#pragma unroll
+      for (int i = 0; i < kPacks; ++i) positions[i] = layout.position(positions[i]);
+    }
+    const auto block = [&](int i, int nth) {
+      return source.block(source.base + positions[i], nth);
+    };
+    uint4 early[kPacks][Op::kEarlyDraws + 1];
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
-      const int64_t index = first + i * kStride;
-      if (index >= end) return;
-      const uint64_t position = source.base + (layout.rank == 1 ? index : layout.position(index));
-      op.apply(prepared, site(index), loaded[i],
-               [&](int nth) { return source.block(position, nth); });
+#pragma unroll
+      for (int nth = 0; nth < Op::kEarlyDraws; ++nth) early[i][nth] = pinned(block(i, nth));
+    }
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) {
+      if (first + i * kStride >= end) return;
+      op.apply(prepared, site(first + i * kStride), loaded[i],
+               [&](int nth) { return nth < Op::kEarlyDraws ? early[i][nth] : block(i, nth); });
     }
   }
 }
@@ -208,7 +223,7 @@ __global__ void __launch_bounds__(kThreads)
 template <class Op, int kCapacity>
 void run(Call& call, void (*kernel)(Launch<Op, kCapacity>), Launch<Op, kCapacity>& launch,
          auto blocks) {
-  std::fill_n(launch.starts, kCapacity, UINT32_MAX);
+  std::ranges::fill(launch.starts, UINT32_MAX);
   int64_t total = 0;
   for (int i = 0; i < launch.count; ++i)
     launch.starts[i] = total, total += blocks(launch.layouts[i]);

@@ -6,17 +6,21 @@ namespace {
 
 template <class From, class To>
 struct Round {
+  static constexpr int kEarlyDraws = 1;
+
   const From* x;
   typename Rounding<To>::Code* y;
 
   __device__ Pack<From> load(auto site) const { return site.load(x); }
   __device__ bool prepare(int64_t) const { return false; }
   __device__ void apply(bool, auto site, const Pack<From>& loaded, auto draws) const {
-    site.store(y, round_pack<To>(convert<float>(loaded), draws(0)));
+    store_rounded<To>(site, y, convert<float>(loaded), draws(0));
   }
 };
 
 struct AddAndRound {
+  static constexpr int kEarlyDraws = 0;
+
   Floats param, update;
 
   struct Loaded {

@@ -47,7 +47,7 @@ class RoundingRule {
     if (x != x) return kNaN;
     // To nearest, and a tie to the even code.
     const uint32_t halfway = kLargestBits + (1u << (22 - kMantissa));
-    return sign(x) | (kLargest + (to_bits(fabsf(x)) + kLargest % 2 > halfway));
+    return sign(x) | (kLargest + ((to_bits(x) << 1) + kLargest % 2 > halfway << 1));
   }
 
  private:
