@@ -99,6 +99,17 @@ class BERT(Encoder):
         return self.head(x[:, 0])
 
 
+def drawn(params: Any) -> Any:
+    """Parameters like these, cut from one draw. A draw for each takes half a minute to compile."""
+    size = max(x.size for x in jax.tree.leaves(params))
+    noise = jax.lax.optimization_barrier(0.02 * normal(0, [size], jnp.float32))
+
+    def cut(path: Any, x: Any) -> Array:
+        return noise[: x.size].reshape(x.shape) + ("scale" in jax.tree_util.keystr(path))
+
+    return jax.tree.map_with_path(cut, params)
+
+
 def case(kind: Any, shape: Shape) -> Case:
     def parts() -> Any:
         return nnx.split(kind(shape, nnx.Rngs(0)), nnx.Param, ...)
@@ -113,10 +124,10 @@ def case(kind: Any, shape: Shape) -> Case:
 
         return jax.value_and_grad(loss)(params)
 
-    graph = jax.eval_shape(parts)[0]
+    graph, outline, _ = jax.eval_shape(parts)
     return Case(
         f"{kind.__name__}, {shape.batch} x {shape.tokens}",
-        lambda: (*parts()[1:], *kind.batch(shape)),
+        lambda: (drawn(outline), parts()[2], *kind.batch(shape)),
         {name: functools.partial(step, converts=name == "jaxops") for name in ("jaxops", "stock")},
         rounds=HOT_ROUNDS,
     )
