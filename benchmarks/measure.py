@@ -1,5 +1,6 @@
 """Compiles and times cases. The results are plain data, ready for JSON."""
 
+import dataclasses
 import datetime
 import functools
 import os
@@ -54,7 +55,14 @@ def milliseconds(function: Function, args: Sequence[Any]) -> float:
         from jax.experimental.mosaic.gpu import profiler
 
         # One profiling session for all the runs, since each session attaches CUPTI anew.
-        _, times = profiler.measure(function, iterations=GPU_RUNS)(*args)
+        try:
+            _, times = profiler.measure(function, iterations=GPU_RUNS)(*args)
+        except RuntimeError as error:
+            if "iterations" not in str(error):
+                raise
+            # It cannot tell the runs apart if kernels side by side end in different orders.
+            total: Any = profiler.measure(_Repeated(function))(*args)[1]
+            return total / GPU_RUNS
         if times is None:
             raise RuntimeError("no kernel was launched")
         return statistics.median(times)
@@ -68,23 +76,32 @@ def milliseconds(function: Function, args: Sequence[Any]) -> float:
     return statistics.median(once() for _ in range(CPU_RUNS))
 
 
-class Carrying:
-    """Calls a compiled step on the state that its last call left.
-
-    It is a `jax.stages.Wrapped`. JAX's profiler would jit it otherwise, with the whole state as
-    constants.
-    """
-
-    def __init__(self, step: Function, state: Any) -> None:
-        self._step, self._state = step, state
-
-    def __call__(self, *args: Any) -> None:
-        self._state = jax.block_until_ready(self._step(self._state, *args))
+class _Compiled:
+    """A `jax.stages.Wrapped` that calls compiled code. JAX's profiler would jit anything else."""
 
     def lower(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError("the step is compiled already")
+        raise TypeError("it is compiled already")
 
     trace = lower
+
+
+@dataclasses.dataclass
+class Carrying(_Compiled):
+    """Calls a step on the state that its last call left."""
+
+    step: Function
+    state: Any
+
+    def __call__(self, *args: Any) -> None:
+        self.state = jax.block_until_ready(self.step(self.state, *args))
+
+
+@dataclasses.dataclass
+class _Repeated(_Compiled):
+    function: Function
+
+    def __call__(self, *args: Any) -> Any:
+        return [self.function(*args) for _ in range(GPU_RUNS)]
 
 
 def milliseconds_beside(function: Function, args: Sequence[Any], held: int) -> float:

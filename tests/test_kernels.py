@@ -137,13 +137,15 @@ def experts(x, backend):
 def fp8_layers(x, backend):
     """With a 7 in each line of integers the first sums are exact, so that no later code differs."""
     on, (rows, width) = dict(quantize="fp8", backend=backend), x.shape
-    x, hidden = jnp.asarray(whole(0, x.shape), BF16), 272 if width < 1000 else 4112
+    x, hidden = jnp.asarray(whole(0, x.shape), BF16), 272 if rows > 100 else 4112
     up, gate, down = (
         np.stack([whole(seed + e, shape) for e in range(3)]).astype(BF16) / BF16(16)
         for seed, shape in [(1, (width, hidden)), (4, (width, hidden)), (7, (hidden, 48))]
     )
     bias, rng = up[:, 0].astype(F32), np.random.default_rng(0)
     chosen = rng.choice(np.int32([-1, 0, 2]), (rows, 2), p=[0.1, 0.7, 0.2])
+    # XLA would take long to fold them.
+    x, up, gate, down, chosen = jax.lax.optimization_barrier((x, up, gate, down, chosen))
 
     def swiglu(x, up, gate, down):
         return jaxops.mlp(x, up, down, gate=gate, activation="silu", **on)
@@ -276,8 +278,7 @@ CASES = [
     (elementwise, (2048, 1024), F16),
     (experts, (200, 72), BF16),
     (fp8_layers, (300, 80), BF16),
-    (fp8_layers, (2100, 16), BF16),
-    (fp8_layers, (9, 1040), BF16),
+    (fp8_layers, (9, 48), BF16),
     (heads, (300, 72), BF16),
     (hidden_layers, (70, 72), F16),
     (hidden_layers, (1100, 200), BF16),

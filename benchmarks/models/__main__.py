@@ -29,7 +29,7 @@ class Model(NamedTuple):
     detailed: bool = True
 
 
-# The first two variants of a model are profiled, and ours in fp8. Ours always has XLA's default flags.
+# The first two variants of a model are profiled, and ours in fp8. Ours have the default flags.
 WITHOUT_DROPOUT = {
     "jaxops": Variant("jaxops"),
     "stock with cuDNN attention, cuBLAS": Variant("cudnn", cublas=True),

@@ -30,7 +30,7 @@ def case(name: str, sizes: Sizes, ours: Function, plain: Function, *matrices: An
         dy = normal(1, (sizes[0], matrices[-1][1]), jnp.bfloat16)
         return normal(0, sizes[:2], jnp.bfloat16), *weights, dy
 
-    forms = {
+    forms: dict[str, Function] = {
         "jaxops": functools.partial(ours, quantize="fp8"),
         "bfloat16": ours,
         "XLA's fp8": plain,

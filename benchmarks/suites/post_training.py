@@ -45,10 +45,10 @@ def stock_divergence(x: Array, kernel: Array, *teacher: Array, reverse: bool) ->
     return (jnp.exp(p) * (p - q)).sum(-1).mean()
 
 
-def bare(x: Array, kernel: Array, other_x: Array, other_kernel: Array) -> tuple[Array, Array]:
+def bare(x: Array, kernel: Array, other_x: Array, other_kernel: Array) -> tuple[Array, ...]:
     other_x, other_kernel = lax.optimization_barrier((other_x, other_kernel))
-    logits, _ = lax.optimization_barrier((x @ kernel, other_x @ other_kernel))
-    return logits @ kernel.T, x.T @ logits
+    logits = lax.optimization_barrier(x @ kernel)
+    return logits @ kernel.T, x.T @ logits, other_x @ other_kernel
 
 
 def by_rows(function: Function) -> Function:

@@ -63,10 +63,10 @@ def test_variants_take_turns_and_the_median_round_counts(monkeypatch):
 def test_a_step_in_place_is_donated_its_state_and_is_not_jitted_again(monkeypatch):
     def milliseconds(function, args):
         assert isinstance(function, jax.stages.Wrapped)  # All else the GPU's profiler would jit.
-        first = function._state
+        first = function.state
         function(*args), function(*args)
         assert first.is_deleted()
-        return float(function._state[0])
+        return float(function.state[0])
 
     monkeypatch.setattr(measure, "milliseconds", milliseconds)
     variant = InPlace(lambda x: 5 * x, lambda state, x: state + x)

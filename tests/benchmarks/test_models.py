@@ -114,7 +114,8 @@ def test_kernels_are_sorted_into_kinds():
         "loop_add_fusion_3": 256,
         "sum_over_keys_mosaic_gpu_kernel": 512,
         "summed_rows_mosaic_gpu_kernel": 1024,
+        "void jaxops::fp8::rows_kernel<Arrays>(RowCast)": 2048,
     }
     found = kernels.summarize(list(step.items()) * kernels.STEPS, program)
     assert found["loop_convert_fusion"] == {"launches": 2, "ms": 96}
-    assert list(kernels.by_kind(found).values()) == [513, 6, 1032, 16, 96, 128, 256]
+    assert list(kernels.by_kind(found).values()) == [513, 6, 2048, 1032, 16, 96, 128, 256]

@@ -5,6 +5,7 @@ splits a parameter among the devices of "data". In `shard_map` and `pmap`, only 
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -146,9 +147,14 @@ def optimizer_step(split, param, gradient):
     return [apply_updates(KEY, stepped, gradient, shard_spec=split), state.mu, state.scales]
 
 
-def mixture(split, x, logits, up, down):
+def swiglu(split, x, up, gate, down, **options):
+    options |= dict(DROPOUT, gate=gate, activation="silu", shard_spec=split)
+    return jaxops.mlp(x, up, down, **options)
+
+
+def mixture(split, x, logits, up, down, **options):
     experts, weights = jaxops.route(logits, 2)
-    y = jaxops.moe(x, experts, weights, up, down, **DROPOUT, shard_spec=split)
+    y = jaxops.moe(x, experts, weights, up, down, **DROPOUT, shard_spec=split, **options)
     return [y, jax.vmap(lambda *xs: jaxops.load_balancing_loss(*xs))(logits, experts)]
 
 
@@ -284,9 +290,7 @@ CASES = {
         out=UNITS,
     ),
     "mlp": Case(
-        lambda split, x, up, gate, down: jaxops.mlp(
-            x, up, down, gate=gate, activation="silu", **DROPOUT, shard_spec=split
-        ),
+        swiglu,
         lambda x, up, gate, down: (jax.nn.silu(x @ gate) * (x @ up)) @ down,
         [X, UP, GATE, DOWN],
         HIDDEN_LAYER,
@@ -414,3 +418,8 @@ CASES = {
         exchange="all-gather",
     ),
 }
+for name, kernels in dict(
+    mlp="fp8_hidden_rows fp8_hidden_codes", moe="fp8_grouped_product"
+).items():
+    call = functools.partial(CASES[name].call, quantize="fp8")
+    CASES[f"fp8_{name}"] = dataclasses.replace(CASES[name], call=call, kernels=kernels)

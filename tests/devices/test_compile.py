@@ -13,6 +13,7 @@ import jaxops.optax
 from tests.devices import h100, ops, table
 from tests.devices.programs import DEVICES, MANUAL, MODES
 
+FP8 = [name for name in table.CASES if name.startswith("fp8")]
 # Collectives stay apart, so that they can be counted. cuBLAS's products take no time to compile.
 OPTIONS = h100.OPTIONS | {
     "xla_gpu_enable_triton_gemm": False,
@@ -62,7 +63,7 @@ def plain_collectives(name, manual):
 
 @pytest.mark.h100
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("name", [name for name in table.CASES if name != "fp8"])
+@pytest.mark.parametrize("name", [name for name in table.CASES if name not in FP8])
 def test_an_op_has_its_kernels_and_no_more_collectives_than_the_plain_expression(name, mode):
     case, program = table.CASES[name], compiled(ops.program(mode, [name]))
     assert set(case.kernels.split()) <= set(h100.kernels(program))
@@ -79,15 +80,24 @@ def test_an_op_has_its_kernels_and_no_more_collectives_than_the_plain_expression
 
 @pytest.mark.h100
 @pytest.mark.parametrize("mode", MODES)
-def test_fp8_has_the_tensor_cores_and_exchanges_only_scales_besides(mode):
+@pytest.mark.parametrize("name", FP8)
+def test_fp8_has_its_kernels_and_exchanges_only_scales_besides(name, mode):
     """FSDP gathers the weights' codes for each pass, in the bytes of one 16-bit array."""
-    program = compiled(ops.program(mode, ["fp8"]))
-    products = [line for line in program.as_text().splitlines() if "$lt$matmul$f8" in line]
+    program = compiled(ops.program(mode, [name]))
+    assert set(table.CASES[name].kernels.split()) <= set(h100.kernels(program))
+    # Each array that is cast has a factor for each row.
+    scales = table.BATCH * table.LENGTH * (1 if name == "fp8" else 4)
+    words = sum(n / 2 if "f8" in types else n for _, n, types in transfers(program))
+    assert words <= sum(n for _, n in plain_collectives(name, mode in MANUAL)) + scales
+
+
+@pytest.mark.h100
+def test_the_definition_of_fp8_has_the_tensor_cores():
+    with jaxops.config(backend="xla"):
+        text = compiled(ops.program("Auto", ["fp8"])).as_text()
+    products = [line for line in text.splitlines() if "$lt$matmul$f8" in line]
     assert len(products) == 3
     assert all('"HIGHEST"' in line for line in products)  # Otherwise the sums keep 14 bits.
-    rows = table.BATCH * table.LENGTH
-    words = sum(n / 2 if "f8" in types else n for _, n, types in transfers(program))
-    assert words <= sum(n for _, n in plain_collectives("fp8", mode in MANUAL)) + rows
 
 
 @pytest.mark.h100

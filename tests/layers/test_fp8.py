@@ -1,4 +1,7 @@
-"""Layers with `quantize="fp8"` equal Flax's own with `dot_general=jaxops.fp8_dot_general`."""
+"""Layers with `quantize="fp8"` equal Flax's own with `dot_general=jaxops.fp8_dot_general`.
+
+A fused activation saves its inputs in fp8, so there the gradients are those of the op.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +44,17 @@ def gated(layers, x):
     return layers.down(jax.nn.silu(layers.gate(x)) * layers.up(x))
 
 
+def activated(x, kernel, bias):
+    return jaxops.linear(x, kernel, bias, "silu", **FP8)
+
+
+def fused(x, up, down, gate=None):
+    """Each layer is its parameters by name."""
+    parts = dict(up=up["kernel"], down=down["kernel"], up_bias=up.get("bias"))
+    parts |= dict(gate=gate["kernel"], gate_bias=gate.get("bias")) if gate else {}
+    return jaxops.mlp(x, **parts, activation="silu", **FP8) + down.get("bias", 0)
+
+
 def flax_parts(layer, **own):
     """Flax's linear layers, with this MLP's parameters."""
     parts = nnx.Dict()
@@ -60,7 +74,8 @@ def test_nnx_linear_layers():
     assert_close(theirs(X), reference.product(X, theirs.kernel[...]) + 1, reference.SUM)
     assert_close(nnx_passes(made(jaxops.nnx.Linear, **FP8)), nnx_passes(theirs), TIPPED)
     ours = made(jaxops.nnx.LinearActivation, activation="silu", **FP8)
-    wanted = nnx_passes(theirs, lambda layer, x: jax.nn.silu(layer(x)))
+    assert_close(ours(X), jax.nn.silu(theirs(X)), TIPPED)
+    wanted = nnx_passes(theirs, lambda layer, x: activated(x, layer.kernel[...], layer.bias[...]))
     assert_close(nnx_passes(ours), wanted, TIPPED)
 
 
@@ -68,7 +83,27 @@ def test_nnx_linear_layers():
 def test_nnx_mlp(down):
     ours = jaxops.nnx.GatedMLP(WIDTH, HIDDEN, down_options=down, rngs=nnx.Rngs(0), **FP8)
     theirs = flax_parts(ours, down=FLAX if down["quantize"] else {})
-    assert_close(nnx_passes(ours), nnx_passes(theirs, gated), TIPPED)
+    assert_close(ours(X), gated(theirs, X), TIPPED)
+
+    def by_the_op(layers, x):
+        return fused(x, **nnx.to_pure_dict(nnx.state(layers)))
+
+    wanted = nnx_passes(theirs, by_the_op if down["quantize"] else gated)
+    assert_close(nnx_passes(ours), wanted, TIPPED)
+
+
+@pytest.mark.parametrize("framework", ["nnx", "linen"])
+def test_moe(framework):
+    """With one expert, it is an MLP. The shared one has fp8 too."""
+    if framework == "nnx":
+        layer = jaxops.nnx.MoE(WIDTH, HIDDEN, 1, 1, shared_features=16, rngs=nnx.Rngs(0), **FP8)
+        y, parameters = layer(X), nnx.to_pure_dict(nnx.state(layer))
+    else:
+        layer = jaxops.linen.MoE(HIDDEN, 1, 1, shared_features=16, **FP8)
+        y, variables = jax.jit(layer.init_with_output)(jax.random.key(0), X)
+        parameters = variables["params"]
+    expert = {name: dict(kernel=parameters[name]["kernel"][0]) for name in ("up", "gate", "down")}
+    assert_close(y, fused(X, **expert) + fused(X, **parameters["shared"]), TIPPED)
 
 
 @pytest.mark.parametrize("key_heads", [2, 1])
@@ -119,7 +154,10 @@ def test_linen(name):
     variables = jax.jit(theirs.init)(jax.random.key(0), X)
     without = jax.eval_shape(ours.clone(quantize=None).init, jax.random.key(0), X)
     assert jax.eval_shape(ours.init, jax.random.key(0), X) == without
-    assert_close(passes(ours.apply, variables), passes(theirs.apply, variables), TIPPED)
+    found, wanted = passes(ours.apply, variables), passes(theirs.apply, variables)
+    if op := dict(activation=activated, mlp=fused).get(name):
+        wanted = wanted[0], passes(lambda own, x: op(x, **own["params"]), variables)[1]
+    assert_close(found, wanted, TIPPED)
 
 
 def test_a_product_of_the_users_own_is_not_replaced():

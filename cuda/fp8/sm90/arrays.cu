@@ -12,15 +12,16 @@ struct Arrays {
   static constexpr bool kSums = false, kShares = false;
 
   const bf16* arrays[kMostPlanes];
-  const int* sources;  // the row of the arrays that each sorted row is, or null
+
+  struct Line {};
+  __device__ Line line(const Spot&) const { return {}; }
 
   __device__ __forceinline__ uint4 load(const Spot& spot) const {
     if (!spot.exists()) return {};
-    const int64_t row = sources ? __ldg(sources + spot.row) : spot.row;
-    return __ldg(reinterpret_cast<const uint4*>(arrays[spot.part] + spot.in(row)));
+    return __ldg(reinterpret_cast<const uint4*>(arrays[spot.part] + spot.in(spot.own)));
   }
 
-  __device__ __forceinline__ Values<1> values(uint4 loaded, const Spot&) const {
+  __device__ __forceinline__ Values<1> values(uint4 loaded, Line, const Spot&) const {
     return {widened(loaded)};
   }
 };
@@ -31,13 +32,11 @@ struct Operands {
   std::vector<int> widths;
 
   explicit Operands(Call& call) : sheet(Sheet::read(call)) {
-    source.sources = optional_data<int>(call.input("sources"), sheet.rows);
     require(call.integer("parts") <= kMostPlanes, "there are too many arrays");
     for (int i = 0; i < call.integer("parts"); ++i) {
       const Buffer array = input(call, "array", i);
       widths.push_back(width_of(array));
-      source.arrays[i] =
-          data<bf16>(array, source.sources ? array.size : sheet.all_rows() * widths[i]);
+      source.arrays[i] = data<bf16>(array, sheet.order ? array.size : sheet.all_rows() * widths[i]);
     }
   }
 };

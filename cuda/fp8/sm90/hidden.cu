@@ -55,6 +55,8 @@ struct Forward {
   const bf16* products[2];
   const float* biases[2];  // by group and column; null if absent
 
+  struct Line {};
+
   __device__ __forceinline__ auto load(const Spot& spot) const {
     std::array<uint4, kInputs> loaded{};
 #pragma unroll
@@ -65,7 +67,8 @@ struct Forward {
     return loaded;
   }
 
-  __device__ __forceinline__ Values<kPlanes> values(const auto& loaded, const Spot& spot) const {
+  __device__ __forceinline__ Values<kPlanes> values(const auto& loaded, Line,
+                                                    const Spot& spot) const {
     Values<kPlanes> made;
 #pragma unroll
     for (int n = 0; n < kInputs; ++n) {
@@ -102,30 +105,40 @@ struct Backward {
   const float* factors[2];
   const float* weights;  // or null
 
+  struct alignas(16) Line {
+    float factors[kJoined], weight;
+  };
+
+  __device__ __forceinline__ Line line(const Spot& spot) const {
+    const auto entry = [&](const float* values) {
+      return values && spot.exists() ? __ldg(values + spot.own) : 1.0f;
+    };
+    Line own{.weight = entry(weights)};
+#pragma unroll
+    for (int n = 0; n < kJoined; ++n) own.factors[n] = entry(factors[n]);
+    return own;
+  }
+
   struct Loaded {
     uint4 above;
     Codes codes[kJoined];
-    float factors[kJoined], weight;
   };
 
   __device__ __forceinline__ Loaded load(const Spot& spot) const {
     Loaded loaded{};
-#pragma unroll
-    for (float& factor : loaded.factors) factor = 1.0f;
     if (!spot.exists()) return loaded;
     loaded.above = __ldg(reinterpret_cast<const uint4*>(above + spot.in(spot.row)));
 #pragma unroll
     for (int n = 0; n < kJoined; ++n) {
       loaded.codes[n] = __ldg(reinterpret_cast<const Codes*>(codes[n] + spot.in(spot.own)));
-      loaded.factors[n] = __ldg(factors[n] + spot.own);
     }
-    if (weights) loaded.weight = __ldg(weights + spot.own);
     return loaded;
   }
 
-  __device__ __forceinline__ Values<kPlanes> values(const Loaded& loaded, const Spot& spot) const {
+  __device__ __forceinline__ Values<kPlanes> values(const Loaded& loaded, const Line& line,
+                                                    const Spot& spot) const {
     const auto input = [&](int n) {
-      return decoded(loaded.codes[n]) * fast_reciprocal(loaded.factors[n]);
+      return decoded(loaded.codes[n]) * fast_reciprocal(line.factors[n]);
     };
     const Pack<float> up = input(0), gate = input(kJoined - 1), dy = widened(loaded.above);
     Values<kPlanes> made = layer.visit([&](auto f) {
@@ -145,11 +158,10 @@ struct Backward {
     const auto drop = layer.mask(spot);
 #pragma unroll
     for (Pack<float>& plane : made.planes) plane = drop(plane);
-    if (!weights) return made;
+
 #pragma unroll
     for (int i = 0; i < kPack; ++i) made.share = fmaf(made.planes[kJoined][i], dy[i], made.share);
-#pragma unroll
-    for (Pack<float>& plane : made.planes) plane = plane * loaded.weight;
+    made.scale = line.weight;
     return made;
   }
 };

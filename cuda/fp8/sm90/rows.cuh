@@ -2,7 +2,7 @@
 // its registers or in the cache.
 #pragma once
 
-#include <algorithm>
+#include <bit>
 
 #include "fp8/sm90/sheet.cuh"
 
@@ -44,19 +44,29 @@ struct RowCast {
     cast.maxima = optional_data<bf16>(maxima, int64_t{sheet.groups} * width);
     if (maxima) check(cudaMemsetAsync(maxima.data, 0, 2 * maxima.size, call.stream()));
     const int packs = width / kPack, sweeps = ceil_div(packs, kMostThreads);
-    cast.launch(ceil_div(rows, kRows), 32 * ceil_div(packs, 32 * sweeps), call.stream());
+    // Narrow rows share a block, in bands, or its atomics would queue on a few lines of L2.
+    const unsigned across = 32 * ceil_div(packs, 32 * sweeps);
+    const unsigned bands = cast.maxima ? std::bit_floor(kMostThreads / across) : 1;
+    cast.launch(ceil_div(rows, kRows * bands), {across, bands}, call.stream());
   }
 
-  void launch(int blocks, int threads, cudaStream_t stream) const;
+  void launch(int blocks, dim3 threads, cudaStream_t stream) const;
 
   __device__ __forceinline__ void cast() const {
-    __shared__ uint32_t sizes[kMostThreads / 32][kPlanes][kRows];
-    __shared__ float shared_factors[kPlanes][kRows];
+    constexpr int kWarps = kMostThreads / 32;
+    __shared__ uint32_t all_sizes[kWarps][kPlanes][kRows];
+    __shared__ float all_factors[kWarps][kPlanes][kRows];
+    const int band = kPlanes == 1 ? threadIdx.y : 0, bands = kPlanes == 1 ? blockDim.y : 1;
+    const auto sizes = all_sizes + band * (blockDim.x / 32);
+    const auto shared_factors = all_factors[band];
     // From the last rows, which are still in L2, to the first, which the next kernel starts with.
-    const int top = (gridDim.x - 1 - blockIdx.x) * kRows, group = sheet.group_of(0, top);
+    const int first_row = (gridDim.x - 1 - blockIdx.x) * bands * kRows;
+    const int top = first_row + band * kRows, group = sheet.group_of(0, first_row);
     if (group < 0) return;
+    const auto starts =
+        each<kRows>([&](int r) { return sheet.spot(0, top + r, 0, width, 0, group); });
     const auto spot = [&](int r, int column) {
-      return sheet.spot(0, top + r, column, width, 0, group);
+      return Spot{top + r, column, width, 0, group, column < width ? starts[r].own : -1};
     };
     decltype(source.load(Spot{})) loaded[kRows];
     const auto load = [&](int column) {
@@ -72,7 +82,7 @@ struct RowCast {
       load(column);
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
-        const auto values = source.values(loaded[r], spot(r, column));
+        const auto values = source.values(loaded[r], {}, spot(r, column));
 #pragma unroll
         for (int p = 0; p < kPlanes; ++p) largest[p][r] = greater(largest[p][r], values.planes[p]);
       }
@@ -88,7 +98,8 @@ struct RowCast {
       uint32_t size = 0;
       for (int warp = 0; warp < blockDim.x / 32; ++warp) size = max(size, sizes[warp][p][r]);
       const bool inside = top + r < sheet.rows;
-      const int64_t at = int64_t{p} * sheet.rows + top + r, to = p ? spot(r, 0).own : top + r;
+      const int64_t at = int64_t{p} * sheet.rows + top + r,
+                    to = p ? sheet.spot(0, top + r, 0, width, 0, group).own : top + r;
       if (given && inside) size = given[at];
       if (found && inside) found[at] = size;
       const float factor = shared_factors[p][r] = factor_of(__uint_as_float(size), p > 0);
@@ -97,15 +108,19 @@ struct RowCast {
     if (found) return;
     __syncthreads();
 
+    Pack<float> down{};
+    const auto raise_maxima = [&](int column) {
+      if (maxima) raise(maxima + int64_t{group} * width + column, down);
+    };
 #pragma unroll 1
     for (int column = last; column >= 0; column -= stride) {
       if (column >= width) continue;
       if (column != last) load(column);
-      Pack<float> down{};
+      down = {};
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
         const Spot at = spot(r, column);
-        const auto values = source.values(loaded[r], at);
+        const auto values = source.values(loaded[r], {}, at);
 #pragma unroll
         for (int p = 0; p < kPlanes; ++p) {
           if (!codes[p] || (p ? !at.exists() : at.row >= sheet.rows)) continue;
@@ -119,7 +134,19 @@ struct RowCast {
           store_global(plain + at.in(at.row), convert<bf16>(values.planes[0]));
         }
       }
-      if (kPlanes == 1 && maxima) raise(maxima + int64_t{group} * width + column, down);
+      if (kPlanes == 1 && bands == 1) raise_maxima(column);
+    }
+    if constexpr (kPlanes == 1) {
+      __shared__ Pack<bf16> others[kMostThreads];
+      if (bands == 1) return;
+      others[band * blockDim.x + threadIdx.x] = convert<bf16>(down);
+      __syncthreads();
+      if (band > 0 || first >= width) return;
+      for (int other = 1; other < bands; ++other) {
+        const Pack<bf16> more = others[other * blockDim.x + threadIdx.x];
+        down = make_pack([&](int i) { return greater(down[i], float(more[i])); });
+      }
+      raise_maxima(first);
     }
   }
 };
@@ -131,7 +158,7 @@ __global__ void __launch_bounds__(RowCast<Source>::kMostThreads, 2)
 }
 
 template <class Source>
-void RowCast<Source>::launch(int blocks, int threads, cudaStream_t stream) const {
+void RowCast<Source>::launch(int blocks, dim3 threads, cudaStream_t stream) const {
   rows_kernel<<<blocks, threads, 0, stream>>>(*this);
 }
 

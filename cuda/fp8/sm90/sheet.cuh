@@ -1,9 +1,13 @@
 // What the casts work on. A source makes values, and never stores them. It is a struct with:
 //
 //   kPlanes               how many values it makes for each element
-//   load(spot)            issues the loads of one pack, and returns them unconverted
-//   values(loaded, spot)  returns a `Values<kPlanes>`, which is zero if the pack does not exist
+//   line(spot)                  loads what is the same along a row
+//   load(spot)                  issues the loads of one pack, and returns them unconverted
+//   values(loaded, line, spot)  returns a `Values<kPlanes>`, which is zero if the pack does not
+//   exist
 #pragma once
+
+#include <array>
 
 #include "common/numbered.h"
 #include "fp8/sm90/codes.cuh"
@@ -13,28 +17,41 @@ namespace jaxops::fp8 {
 constexpr int kMostPlanes = 3;
 constexpr int kTileRows = 128;  // Sorted rows are padded, so that so many have one group.
 
+// The array of `element(0)` and so on. A thread finds all its spots before it loads from one, since
+// its wait for a spot would also be one for the loads before.
+template <int kCount>
+__device__ __forceinline__ auto each(auto element) {
+  std::array<decltype(element(0)), kCount> all;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) all[i] = element(i);
+  return all;
+}
+
 // Where a pack lies.
 struct Spot {
-  int64_t row;  // counted through all matrices
+  int row;  // counted through all matrices
   int column, width;
-  int part;     // which of several arrays that lie side by side
-  int group;    // its matrix, or the expert of its row
-  int64_t own;  // its row before sorting, or -1 if it does not exist
+  int part;   // which of several arrays that lie side by side
+  int group;  // its matrix, or the expert of its row
+  int own;    // its row before sorting, or -1 if it does not exist
 
   __device__ bool exists() const { return own >= 0; }
-  __device__ int64_t in(int64_t row) const { return row * width + column; }
+  __device__ uint64_t in(unsigned row) const {
+    return uint64_t{row} * unsigned(width) + unsigned(column);
+  }
 };
 
 template <int kPlanes>
 struct Values {
   Pack<float> planes[kPlanes];
-  float share;  // of a sum along the row, if the source has one
+  float scale = 1.0f;  // of all the planes, which the casts fold into the row's other factors
+  float share;         // of a sum along the row, if the source has one
 };
 
 // The rows of a stack of matrices, or of one matrix whose rows are sorted into groups.
 struct Sheet {
   int matrices, rows, groups;
-  const int* order;        // each sorted row's number before, or -1 for padding
+  const int* order;        // each sorted row's token or choice, or -1 for padding
   const int* tile_groups;  // of each 128 sorted rows, or -1 after the last group
 
   static Sheet read(Call& call) {
@@ -56,7 +73,8 @@ struct Sheet {
   __device__ __forceinline__ Spot spot(int matrix, int row, int column, int width, int part,
                                        int group) const {
     const int whole = matrix * rows + row;
-    const int own = row >= rows || column >= width ? -1 : order ? __ldg(order + row) : whole;
+    int own = row < rows && column < width ? whole : -1;
+    if (order) own = own < 0 ? own : __ldg(order + row);
     return {whole, column, width, part, group, own};
   }
 };

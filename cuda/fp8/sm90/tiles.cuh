@@ -24,10 +24,12 @@ struct Plane {
   float* factors;  // of the columns, like `maxima`
   float* sums;     // by tile and column
 
-  __device__ float weight(int row) const {
-    if (!evening) return 1.0f;
-    const float power = power_of_two(__ldg(evening + row));
-    return divides ? fast_reciprocal(power) : power;
+  // Apart, so that a thread can start all its loads before it waits for one.
+  __device__ float entry(const Spot& at) const {
+    return evening && at.exists() ? __ldg(evening + at.row) : 1.0f;
+  }
+  __device__ float weight(float entry) const {
+    return divides ? fast_reciprocal(power_of_two(entry)) : power_of_two(entry);
   }
 };
 
@@ -52,9 +54,10 @@ struct TileCast {
   };
 
   __device__ __forceinline__ Place place(unsigned block, int columns) const {
-    const int x = block % across, y = block / across, matrix = y / down, top = y % down * kTileRows;
+    const unsigned y = block / across, matrix = sheet.matrices > 1 ? y / down : 0;
+    const int x = block - y * across, top = (y - matrix * down) * kTileRows;
     const int part = kPlanes > 1 ? 0 : (x >= planes[1].first_tile) + (x >= planes[2].first_tile);
-    return {matrix,
+    return {int(matrix),
             top,
             (x - planes[part].first_tile) * columns,
             part,
@@ -108,37 +111,43 @@ __global__ void __launch_bounds__(kThreads, Source::kPlanes == 1 ? 4 : 2)
   const int own_row = warp * kWarpRows + lane % kWarpRows;
   const Spot own = cast.spot(at, own_row, 0);
   const Plane* planes = cast.planes + at.part;
-  float weights[kPlanes];
+  // Each lane loads what one of its warp's rows needs, and waits for it behind the first packs.
+  __shared__ typename Source::Line lines[kTileRows];
+  const auto line = cast.source.line(own);
+  float entries[kPlanes];
 #pragma unroll
-  for (int p = 0; p < kPlanes; ++p) weights[p] = own.exists() ? planes[p].weight(own.row) : 0.0f;
+  for (int p = 0; p < kPlanes; ++p) entries[p] = planes[p].entry(own);
 
   Pack<float> columnwise[kColumnwise] = {};
   uint32_t row_size = 0;
   float row_share = 0.0f;
 #pragma unroll 1
   for (int first = 0; first < kWarpRows; first += kRows) {
-    const auto spot = [&](int r) {
-      return cast.spot(at, warp * kWarpRows + first + r, lane * kPack);
-    };
-    decltype(cast.source.load(own)) loaded[kRows];
+    const int top = warp * kWarpRows + first;
+    const auto spots = each<kRows>([&](int r) { return cast.spot(at, top + r, lane * kPack); });
+    const auto loaded = each<kRows>([&](int r) { return cast.source.load(spots[r]); });
+    if (first == 0) {
+      if (lane < kWarpRows) lines[own_row] = line;
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) loaded[r] = cast.source.load(spot(r));
+      for (int p = 0; p < kPlanes; ++p) entries[p] = planes[p].weight(entries[p]);
+      __syncwarp();
+    }
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      auto values = cast.source.values(loaded[r], spot(r));
+      auto values = cast.source.values(loaded[r], lines[top + r], spots[r]);
       float size = 0.0f;
 #pragma unroll
       for (int p = 0; p < kPlanes; ++p) {
         const Pack<float>& x = values.planes[p];
-        const Pack<float> evened = x * __shfl_sync(~0u, weights[p], first + r);
+        const Pack<float> evened = x * (values.scale * __shfl_sync(~0u, entries[p], first + r));
         columnwise[p] = make_pack([&](int i) { return greater(columnwise[p][i], evened[i]); });
         if (p < kJoined) size = greater(size, x);
         if (p < kJoined && Source::kSums) {
           Pack<float>& sum = columnwise[(kPlanes + p) % kColumnwise];
-          sum = make_pack([&](int i) { return sum[i] + x[i]; });
+          sum = make_pack([&](int i) { return fmaf(x[i], values.scale, sum[i]); });
         }
       }
-      const uint32_t whole = greatest_in_warp(size);
+      const uint32_t whole = greatest_in_warp(size * fabsf(values.scale));
       if (lane == first + r) row_size = whole;
       if (Source::kShares && cast.shares) {
 #pragma unroll
@@ -187,37 +196,54 @@ __device__ __forceinline__ uint4 transposed_bytes(uint32_t a, uint32_t b, uint32
 }
 
 template <class Source>
-__global__ void __launch_bounds__(kThreads, Source::kPlanes == 1 ? 5 : 2)
+__global__ void __launch_bounds__(kThreads, Source::kPlanes == 1 ? 5
+                                            : Source::kSums      ? 2
+                                                                 : 3)
     codes_kernel(const __grid_constant__ TileCast<Source> cast) {
   constexpr int kPlanes = Source::kPlanes, kChunks = kTileRows / 16;
   __shared__ Pack<float> column_factors[kPlanes][kCodesColumns / kPack];
   __shared__ float row_factors[kTileRows], weights[kPlanes][kTileRows];
+  __shared__ typename Source::Line lines[kTileRows];
   // A column's chunks are permuted by its pack's number, so that a warp's words span all banks.
   __shared__ uint4 turned[kPlanes][kCodesColumns][kChunks];
   const auto at = cast.place(blockIdx.x, kCodesColumns);
   if (at.group < 0) return;
   const Plane* planes = cast.planes + at.part;
   const int pack = threadIdx.x % 8, word = threadIdx.x / 8;
-  const auto spot = [&](int r) { return cast.spot(at, word * kWordRows + r, pack * kPack); };
-  decltype(cast.source.load(Spot{})) loaded[kWordRows];
-#pragma unroll
-  for (int r = 0; r < kWordRows; ++r) loaded[r] = cast.source.load(spot(r));
+  const auto spots =
+      each<kWordRows>([&](int r) { return cast.spot(at, word * kWordRows + r, pack * kPack); });
 
-  if (const int r = threadIdx.x; r < kTileRows) {
-    const Spot own = cast.spot(at, r, 0);
+  // The first threads prepare a row each, and the next ones a column.
+  const int own_row = threadIdx.x, own_column = own_row - kTileRows;
+  const bool has_row = own_row < kTileRows && at.top + own_row < cast.sheet.rows;
+  const bool has_column = unsigned(own_column) < min(kCodesColumns, at.width - at.left);
+  const Spot line = cast.spot(at, has_row ? own_row : 0, 0);
+  const int64_t index = int64_t{at.group} * at.width + at.left + own_column;
+  const uint32_t row_maximum = has_row && cast.row_factors ? __ldg(cast.row_maxima + line.row) : 0;
+  float entries[kPlanes];
+  bf16 maxima[kPlanes];
 #pragma unroll
-    for (int p = 0; p < kPlanes; ++p) weights[p][r] = own.exists() ? planes[p].weight(own.row) : 0;
-    if (cast.row_factors && at.top + r < cast.sheet.rows) {
-      row_factors[r] = factor_of(__uint_as_float(cast.row_maxima[own.row]), true);
-      if (at.left == 0 && at.part == 0) cast.row_factors[own.row] = row_factors[r];
+  for (int p = 0; p < kPlanes; ++p) {
+    entries[p] = planes[p].entry(line);
+    maxima[p] = has_column ? __ldg(planes[p].maxima + index) : bf16{};
+  }
+  const auto own_line = cast.source.line(line);
+  const auto loaded = each<kWordRows>([&](int r) { return cast.source.load(spots[r]); });
+
+  if (own_row < kTileRows) {
+    lines[own_row] = own_line;
+#pragma unroll
+    for (int p = 0; p < kPlanes; ++p) weights[p][own_row] = planes[p].weight(entries[p]);
+    const float factor = row_factors[own_row] = factor_of(__uint_as_float(row_maximum), true);
+    if (has_row && cast.row_factors && at.left == 0 && at.part == 0) {
+      cast.row_factors[line.row] = factor;
     }
-  } else if (const int c = r - kTileRows; c < kCodesColumns && at.left + c < at.width) {
-    const int64_t index = int64_t{at.group} * at.width + at.left + c;
+  } else if (has_column) {
     const bool leads = at.top == 0 || cast.sheet.group_of(at.matrix, at.top - 1) != at.group;
 #pragma unroll
     for (int p = 0; p < kPlanes; ++p) {
-      const float factor = factor_of(float(planes[p].maxima[index]), cast.column_powers);
-      column_factors[p][c / kPack][c % kPack] = factor;
+      const float factor = factor_of(float(maxima[p]), cast.column_powers);
+      column_factors[p][own_column / kPack][own_column % kPack] = factor;
       if (leads && planes[p].factors) planes[p].factors[index] = factor;
     }
   }
@@ -227,16 +253,17 @@ __global__ void __launch_bounds__(kThreads, Source::kPlanes == 1 ? 5 : 2)
 #pragma unroll
   for (int r = 0; r < kWordRows; ++r) {
     const int row = word * kWordRows + r;
-    const Spot own = spot(r);
-    const auto values = cast.source.values(loaded[r], own);
+    asm volatile("" ::: "memory");  // or the columns' factors stay in registers for all rows
+    const Spot& own = spots[r];
+    const auto values = cast.source.values(loaded[r], lines[row], own);
 #pragma unroll
     for (int p = 0; p < kPlanes; ++p) {
       if (p < Source::kJoined && planes[p].by_row && at.top + row < cast.sheet.rows &&
           own.column < at.width) {
         *reinterpret_cast<Codes*>(planes[p].by_row + own.in(own.row)) =
-            encoded(values.planes[p] * row_factors[row]);
+            encoded(values.planes[p] * (values.scale * row_factors[row]));
       }
-      const Pack<float> evened = values.planes[p] * weights[p][row];
+      const Pack<float> evened = values.planes[p] * (values.scale * weights[p][row]);
       const Pack<float> factors = load_aligned(&column_factors[p][pack][0]);
       codes[p][r] = encoded(make_pack([&](int i) { return evened[i] * factors[i]; }));
     }
@@ -260,8 +287,8 @@ __global__ void __launch_bounds__(kThreads, Source::kPlanes == 1 ? 5 : 2)
       const int c = first + threadIdx.x / kChunks, chunk = threadIdx.x % kChunks;
       const int row = at.top + 16 * chunk;
       if (!planes[p].by_column || at.left + c >= at.width || row >= cast.stride) continue;
-      const int64_t line = int64_t{at.matrix} * at.width + at.left + c;
-      *reinterpret_cast<uint4*>(planes[p].by_column + line * cast.stride + row) =
+      const int64_t to = int64_t{at.matrix} * at.width + at.left + c;
+      *reinterpret_cast<uint4*>(planes[p].by_column + to * cast.stride + row) =
           turned[p][c][chunk ^ c / kPack];
     }
   }

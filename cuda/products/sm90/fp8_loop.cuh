@@ -72,20 +72,21 @@ struct Coded {
   };
 
   // The tensor cores keep about 14 bits of a running sum, and cut off the rest of each term. So
-  // after each run of steps, the sums' top 16 bits move to a carry, and only what is left stays.
-  // That loses nothing, in half the registers of a second tile.
-  int run, stagger;
-
-  // The warpgroups carry at different steps, so that one of them is always multiplying.
-  __device__ int first_run(int warp) const { return run + warp / 4 * stagger; }
+  // every four steps, a sum's top 16 bits move to a carry, and only what is left stays. That loses
+  // nothing, in half the registers of a second tile. It starts after the first run of steps.
+  int first_run;
 
   struct Carry {
     // A word stands for two floats: itself, and itself shifted left. That spares a mask.
     uint32_t words[kTileColumns / 4];
 
-    __device__ __forceinline__ void take_from(Tile<kTileColumns>& tile) {
+    // A quarter of the columns before each step, while the other warpgroup multiplies. All at once
+    // would hold up the loads, which have no time to spare.
+    static constexpr int kParts = 4, kWords = kTileColumns / 4 / kParts;
+
+    __device__ __forceinline__ void take_from(Tile<kTileColumns>& tile, int part) {
 #pragma unroll
-      for (int i = 0; i < kTileColumns / 4; ++i) {
+      for (int i = part * kWords; i < (part + 1) * kWords; ++i) {
         float &low = tile.values[2 * i], &high = tile.values[2 * i + 1];
         add(low, high, words[i], 1.0f);
         words[i] = __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);

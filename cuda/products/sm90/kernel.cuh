@@ -127,7 +127,7 @@ struct Product {
         release(use - 1);
       };
       int end = work.steps;
-      if constexpr (kCarries) end = min(end, loop.first_run(warp));
+      if constexpr (kCarries) end = min(end, loop.first_run);
       bool holds = turn > 0;
       run(0, end, [&](bool last) {
         if (holds && (last || shared.quarters(warp / 2).is_empty(use_of(warp, 2 * turn - 1)))) {
@@ -139,9 +139,14 @@ struct Product {
       if constexpr (kCarries) {  // It has the registers that `held` has left.
         typename Loop::Carry carry{};
 #pragma unroll 1
-        for (int from; (from = end) < work.steps;) {
-          carry.take_from(total);
-          run(from, end = min(from + loop.run, work.steps), [](bool) {});
+        while (end < work.steps) {
+#pragma unroll
+          for (int part = 0; part < Loop::Carry::kParts; ++part) {
+            if (end == work.steps) break;
+            carry.take_from(total, part);
+            run(end, end + 1, [](bool) {});
+            ++end;
+          }
         }
         carry.give_to(total);
       }

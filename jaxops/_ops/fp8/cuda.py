@@ -44,10 +44,10 @@ class _Cast:
     ) -> None:
         self.kind, self.sheet, self.stack, self.rows = kind, sheet, shape[:-2], shape[-2]
         self.groups = self.stack  # the leading dimensions of the columns' factors
-        self.operands = dict(operands, order=None, tile_groups=None)
+        self.operands = dict(operands, tile_groups=None)
         if groups := sheet.sorted:
             self.rows, self.groups = len(groups.order), (len(groups.bounds) - 1,)
-            self.operands |= dict(order=groups.order, tile_groups=groups.experts(GROUP_ROWS))
+            self.operands["tile_groups"] = groups.experts(GROUP_ROWS)
         sizes = dict(matrices=math.prod(self.stack), rows=self.rows, groups=math.prod(self.groups))
         self.attributes = attributes | sizes
 
@@ -121,7 +121,7 @@ class _Cast:
 
 def _of_arrays(sheet: Sheet, arrays: Sequence[jax.Array]) -> _Cast:
     operands: Any = {f"array{i}": x for i, x in enumerate(arrays)}
-    operands["sources"] = sheet.sorted and sheet.sorted.tokens
+    operands["order"] = sheet.sorted and sheet.sorted.tokens
     return _Cast("fp8", sheet, arrays[0].shape, operands, parts=len(arrays))
 
 
@@ -160,6 +160,7 @@ def _of_layer(sheet: Sheet, layer: Hidden, like: jax.Array, biased: bool, **oper
     whole: Any = _Type(layer.shape, like.dtype)
     dropout, attributes = settings(layer.shard, layer.drop, whole, layer.activation)
     attributes |= dict(biased=biased, unsorted=math.prod(layer.shape[:-1]))
+    operands["order"] = sheet.sorted and sheet.sorted.order
     return _Cast("fp8_hidden", sheet, like.shape, operands | dropout, **attributes)
 
 
@@ -237,7 +238,7 @@ def _operands(lefts: Sequence[Quantized], rights: Sequence[Quantized]) -> tuple[
     operands |= {f"left{i}": padded(left.codes) for i, left in enumerate(lefts)}
     operands |= {f"right{i}": padded(right.codes) for i, right in enumerate(rights)}
     operands |= {f"factors{i}": x.factors for i, x in enumerate(rights[:1] if summed else rights)}
-    knobs = dict(run=int(os.environ.get("RUN", 4)), stagger=int(os.environ.get("STAGGER", 2)))
+    knobs = dict(run=int(os.environ.get("RUN", 3)))
     return operands, dict(knobs, rights=len(rights), summed=summed)
 
 

@@ -87,7 +87,7 @@ class _Types:
     rounds: bool = True
 
     def _picked(self, x: jax.Array, numbers: Sequence[int], dtype: Any) -> Result:
-        shape, dims = (tuple(each[i] for i in numbers) for each in (x.shape, self.dims))
+        shape, dims = tuple(x.shape[i] for i in numbers), tuple(self.dims[i] for i in numbers)
         return Result(shape, dtype if self.rounds else jnp.float32, dims, agreed)
 
     def by_row(self, arrays: Sequence[jax.Array]) -> list[Result]:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops._core import checks, op
+from jaxops._core import checks, op, partition
 from jaxops._core.kernel import Kernel
 from jaxops._core.plan import Dims, Options, Pinned, Result, Split, agreed
 from jaxops._ops.activation.choice import Activation
@@ -77,6 +77,12 @@ def _forward(options: Options, activation: Activation, saves: bool = True, **inp
     return support.placed(options, y, x), inputs | saved
 
 
+def _whole_where_needed(x: jax.Array, dims: Dims) -> jax.Array:
+    sharding = jax.typeof(x).sharding
+    spec = (None if dim is None else entry for dim, entry in zip(dims, sharding.spec, strict=True))
+    return partition.reshard_like(x, sharding.update(spec=jax.P(*spec)))
+
+
 def _fp8_forward(
     options: Options, activation: Activation, saves: bool = True, **inputs: Any
 ) -> Any:
@@ -85,15 +91,18 @@ def _fp8_forward(
     support.check_rows(inputs["experts"].size, "the number of tokens times k")
     results = [Result((*x.shape[:-1], inputs["down"].shape[2]), x.dtype, dims["x"])]
     if saves and jax.typeof(up).sharding.spec[0] is None:
-        factors = Result(inputs["experts"].shape, jnp.float32, dims["saved0"], agreed)
-        codes = Result((*factors.shape, up.shape[2]), recipe.CODE, dims["saved1"], agreed)
-        results += [factors, *[codes, factors] * (1 if inputs["gate"] is None else 2)]
+        by_choice = Result(inputs["experts"].shape, jnp.float32, dims["saved0"], agreed)
+        product = Result((*by_choice.shape, up.shape[2]), recipe.CODE, dims["saved1"], agreed)
+        results += [by_choice, *[product, by_choice] * (1 if inputs["gate"] is None else 2)]
 
-    inputs, by_row = dict(inputs, drop=drop, turned_gate=None), {}
+    inputs |= dict(drop=drop, turned_gate=None)
+    by_row: dict[str, jax.Array] = {}
     for names in ("up", "gate"), ("down",):
         matrices = {name: w for name in names if (w := inputs.pop(name)) is not None}
         casts = fp8.cast_weights(options, list(matrices.values()), 2, saves, stack=(Pinned(0),))
         for name, (codes, factors) in zip(matrices, casts.by_column, strict=True):
+            # Once for both passes, which FSDP would otherwise gather them for.
+            codes = _whole_where_needed(codes, dims[f"turned_{name}"])
             inputs |= {f"turned_{name}": codes, f"turned_{name}_factors": factors}
         for name, (codes, factors) in zip(matrices, casts.by_row, strict=False):
             by_row |= {name: codes, f"{name}_factors": factors}

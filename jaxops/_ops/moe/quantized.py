@@ -34,7 +34,7 @@ class _Layer(Layer):
 
     @classmethod
     def of(cls, choose: Choose, shard: Shard, rounds: bool = True, **arrays: Any) -> "_Layer":
-        own = {field.name: arrays.get(field.name) for field in dataclasses.fields(Layer)}
+        own: Any = {field.name: arrays.get(field.name) for field in dataclasses.fields(Layer)}
         own["up"] = arrays.get("up", arrays["turned_up"].mT)  # for its shape
         return cls(**own | dict(shard=shard), choose=choose, arrays=arrays, rounds=rounds)
 
