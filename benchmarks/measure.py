@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import functools
+import math
 import os
 import platform
 import statistics
@@ -23,7 +24,7 @@ Compiling = Future[jax.stages.Compiled]
 
 GPU_RUNS = 7
 CPU_RUNS = 21
-BESIDE_RUNS = 20
+BESIDE_RUNS, BESIDE_MS = 20, 200  # so many calls, or those that take so long
 
 
 def environment() -> Record:
@@ -55,14 +56,7 @@ def milliseconds(function: Function, args: Sequence[Any]) -> float:
         from jax.experimental.mosaic.gpu import profiler
 
         # One profiling session for all the runs, since each session attaches CUPTI anew.
-        try:
-            _, times = profiler.measure(function, iterations=GPU_RUNS)(*args)
-        except RuntimeError as error:
-            if "iterations" not in str(error):
-                raise
-            # It cannot tell the runs apart if kernels side by side end in different orders.
-            total: Any = profiler.measure(_Repeated(function))(*args)[1]
-            return total / GPU_RUNS
+        _, times = profiler.measure(function, iterations=GPU_RUNS)(*args)
         if times is None:
             raise RuntimeError("no kernel was launched")
         return statistics.median(times)
@@ -76,18 +70,13 @@ def milliseconds(function: Function, args: Sequence[Any]) -> float:
     return statistics.median(once() for _ in range(CPU_RUNS))
 
 
-class _Compiled:
-    """A `jax.stages.Wrapped` that calls compiled code. JAX's profiler would jit anything else."""
-
-    def lower(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError("it is compiled already")
-
-    trace = lower
-
-
 @dataclasses.dataclass
-class Carrying(_Compiled):
-    """Calls a step on the state that its last call left."""
+class Carrying:
+    """Calls a compiled step on the state that its last call left.
+
+    It is a `jax.stages.Wrapped`. JAX's profiler would jit it otherwise, with the whole state as
+    constants.
+    """
 
     step: Function
     state: Any
@@ -95,28 +84,27 @@ class Carrying(_Compiled):
     def __call__(self, *args: Any) -> None:
         self.state = jax.block_until_ready(self.step(self.state, *args))
 
+    def lower(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("the step is compiled already")
 
-@dataclasses.dataclass
-class _Repeated(_Compiled):
-    function: Function
-
-    def __call__(self, *args: Any) -> Any:
-        return [self.function(*args) for _ in range(GPU_RUNS)]
+    trace = lower
 
 
 def milliseconds_beside(function: Function, args: Sequence[Any], held: int) -> float:
     """The mean wall time of calls in a row, while another stream holds `held` multiprocessors."""
 
-    def mean() -> float:
+    def mean(runs: int) -> float:
         start = time.perf_counter()
-        for _ in range(BESIDE_RUNS - 1):
+        for _ in range(runs - 1):
             function(*args)
         jax.block_until_ready(function(*args))
-        return 1e3 * (time.perf_counter() - start) / BESIDE_RUNS
+        return 1e3 * (time.perf_counter() - start) / runs
 
-    mean()  # loads the kernels, and lets the allocator grow
+    mean(1)  # loads the kernels
+    runs = min(BESIDE_RUNS, math.ceil(BESIDE_MS / mean(1)))
+    mean(min(runs, 3))  # lets the allocator grow
     with hold.multiprocessors(held):
-        return mean()
+        return mean(runs)
 
 
 def run(cases: Sequence[Case]) -> Iterator[Record]:

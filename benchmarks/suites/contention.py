@@ -2,7 +2,7 @@
 
 NCCL's kernels hold whole multiprocessors while they run. In the columns marked "held", a kernel
 spinning on another stream holds 16, which would slow a perfect kernel 1.14x on an H100. Each
-case is both passes, in bfloat16, and stock attention is cuDNN's. These figures are wall times of 20
+case is both passes, in bfloat16, and stock attention is cuDNN's. These figures are wall times of
 calls in a row, since the profiler would wait for the spinning kernel.
 """
 

@@ -20,7 +20,7 @@ from benchmarks.peers import xla_fp8
 from benchmarks.suites import head as heads
 
 Sizes = tuple[int, int, int]
-LINEAR = (2048, 4096, 4096), (8192, 1024, 1024), (8192, 2048, 2048), (8192, 4096, 4096)
+LINEAR = (1024, 4096, 4096), (8192, 1024, 1024), (8192, 1024, 4096), (8192, 2048, 2048)
 SWIGLU = (1024, 2048, 8192), (16384, 576, 1536), (16384, 1024, 3072), (8192, 2048, 8192)
 
 
@@ -71,6 +71,6 @@ def cases() -> Iterator[Case]:
     if not on_gpu():
         yield swiglu((256, 128, 512))
         return
-    yield from map(linear, LINEAR)
+    yield from map(linear, (*LINEAR, (8192, 4096, 4096)))
     yield from map(swiglu, (*SWIGLU, (8192, 4096, 14336)))
     yield from map(head, [(8192, 2048, 128256), (8192, 4096, 128256)])

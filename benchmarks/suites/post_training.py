@@ -4,9 +4,11 @@ Both passes, with the gradients of `x` and the kernel, in bfloat16, for rows x w
 temperature is 0.7 and the teacher is twice as wide. Stock is `jax.nn.log_softmax` on logits
 converted to float32. "losses" is `linear_cross_entropy` with `reduction="none"`, and "bare" is the
 matrix products alone: four in every case. The last two cases are there for their temporaries,
-beside those of the same call on a tenth of the rows.
+beside those of the same call on a tenth of the rows. These figures are wall times of calls in a
+row, since the profiler misses some kernels in these loops.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -17,7 +19,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import jaxops
-from benchmarks.case import HOT_ROUNDS, Case, Function, both, label, normal, on_gpu
+from benchmarks.case import HOT_ROUNDS, Beside, Case, Function, both, label, normal, on_gpu
 
 SHAPE = 8192, 1024, 151936
 TEMPERATURE = 0.7
@@ -106,10 +108,18 @@ def at_ten_times(make: Callable[[Shape], Case], shape: Shape) -> Case:
     return Case(case.name, case.inputs, {"jaxops": ours, "a tenth": on_a_tenth}, baseline="a tenth")
 
 
+def by_the_clock(case: Case) -> Case:
+    functions: Any = case.variants
+    return dataclasses.replace(case, variants={n: Beside(f, 0) for n, f in functions.items()})
+
+
 def cases() -> Iterator[Case]:
     shape = tuple(size if on_gpu() else size // 32 for size in SHAPE)
     for make in log_probs, divergence:
-        yield make(shape, False)
-        yield make(shape, True)
-    yield at_ten_times(functools.partial(log_probs, entropy=True), shape)
-    yield at_ten_times(functools.partial(divergence, reverse=False), shape)
+        yield by_the_clock(make(shape, False))
+        yield by_the_clock(make(shape, True))
+    for large in (
+        functools.partial(log_probs, entropy=True),
+        functools.partial(divergence, reverse=False),
+    ):
+        yield by_the_clock(at_ten_times(large, shape))

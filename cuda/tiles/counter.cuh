@@ -5,6 +5,7 @@
 // first. Which block takes a tile differs between runs, so no result may depend on that.
 #pragma once
 
+#include "common/clear.h"
 #include "common/types.cuh"
 
 namespace jaxops::tiles {
@@ -15,7 +16,7 @@ class TileCounter {
   static TileCounter read(Call& call) { return TileCounter(data<int>(call.output("counter"), 1)); }
 
   // Before each launch that uses it.
-  void reset(cudaStream_t stream) const { check(cudaMemsetAsync(next_, 0, sizeof(int), stream)); }
+  void reset(cudaStream_t stream) const { clear(stream, next_, sizeof(int)); }
 
   // 0, 1, 2 and so on, each to one caller. The answer takes about a microsecond, and the thread
   // waits only where it uses it. It would wait at once for an atomicAdd, which the compiler merges

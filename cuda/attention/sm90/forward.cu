@@ -4,6 +4,7 @@
 // consumers take turns at the tensor cores. And the producer draws the dropout mask in the issue
 // slots that both leave free, so that a consumer only has to apply it.
 #include "attention/sm90/variant.cuh"
+#include "common/clear.h"
 
 namespace jaxops::attention::sm90 {
 namespace {
@@ -227,8 +228,7 @@ void forward(const Problem& p, const Device& device) {
                    p,
                    Schedule::of_queries(p, kQueries, device)};
     const int blocks = blocks_for(args.schedule, device, args.problem);
-    if (args.problem.counter)
-      check(cudaMemsetAsync(p.counter, 0, sizeof *p.counter, device.stream));
+    if (args.problem.counter) clear(device.stream, p.counter, sizeof *p.counter);
     launch<Shared<V>>(forward_kernel<V>, device, blocks, kThreads, args);
   };
   p.padded_size <= 128 ? with_narrow_variant(p, run) : with_wide_variant(p, run);

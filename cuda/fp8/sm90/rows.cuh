@@ -42,7 +42,7 @@ struct RowCast {
     }
     cast.plain = optional_data<bf16>(call.output("plain"), rows * width);
     cast.maxima = optional_data<bf16>(maxima, int64_t{sheet.groups} * width);
-    if (maxima) check(cudaMemsetAsync(maxima.data, 0, 2 * maxima.size, call.stream()));
+    if (maxima) clear(call.stream(), maxima.data, 2 * maxima.size);
     const int packs = width / kPack, sweeps = ceil_div(packs, kMostThreads);
     // Narrow rows share a block, in bands, or its atomics would queue on a few lines of L2.
     const unsigned across = 32 * ceil_div(packs, 32 * sweeps);

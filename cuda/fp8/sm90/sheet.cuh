@@ -9,6 +9,7 @@
 
 #include <array>
 
+#include "common/clear.h"
 #include "common/numbered.h"
 #include "fp8/sm90/codes.cuh"
 

@@ -307,7 +307,7 @@ void find_maxima(Call& call, const Source& source, const Sheet& sheet, std::span
       cast.planes[p].sums = optional_data<float>(sums, int64_t{cast.down} * widths[p]);
     }
   }
-  check(cudaMemsetAsync(maxima.data, 0, 2 * maxima.size, call.stream()));
+  clear(call.stream(), maxima.data, 2 * maxima.size);
   maxima_kernel<<<cast.blocks(), kThreads, 0, call.stream()>>>(cast);
 }
 

@@ -2,6 +2,7 @@
 //
 // The products' rows are sorted by expert, and `order` names the choice that each one is. What
 // outlives a pass stays in the order of the choices: `z`, `g`, the masks and the routing weights.
+#include "products/sm90/gather.cuh"
 #include "products/sm90/groups.cuh"
 #include "products/sm90/hidden.cuh"
 
@@ -101,11 +102,10 @@ struct Backward : Layer {
   }
 };
 
-// Each group's rows of `left` times its matrices, with the epilogue that `make(layer)` gives.
-void run(Call& call, Groups groups, const Buffer& like, bool is_gated, Factors<bf16> factors,
-         Right right, auto make) {
+// Each group's rows times its matrices, with the epilogue that `make(layer)` gives.
+void run(Call& call, Groups groups, const Buffer& like, bool is_gated, const auto& loop,
+         auto make) {
   const int64_t columns = like.dim(-1), rows = like.size / columns;
-  const auto loop = Dense<bf16>::of(rows, columns, factors, right);
   const auto schedule = RowGroups::plan(call, groups, rows, columns, loop.width, loop.steps);
   with_hidden<activations::Gating, bf16>(
       call, like, is_gated, groups.count, [&](const auto& layer) {
@@ -115,18 +115,21 @@ void run(Call& call, Groups groups, const Buffer& like, bool is_gated, Factors<b
 
 void experts_hidden_layer(Call& call) {
   const Buffer x = call.input("x"), up = call.input("up"), gate = call.input("gate");
+  const Buffer tokens = call.input("tokens");  // of each row, unless `x` has a row for each
   const Buffer y = call.output("y"), z = call.output("z"), g = call.output("g");
   const Groups groups = Groups::read(call);
   const int64_t terms = x.dim(-1), columns = y.dim(-1), size = y.size, rows = size / columns;
   const int* order = data<int>(call.input("order"), rows);
   const int64_t matrices = groups.count * terms * columns;
-  const Factors<bf16> factors{data<bf16>(x, rows * terms), data<bf16>(up, matrices), terms,
-                              optional_data<bf16>(gate, matrices), groups.count};
+  const Factors<bf16> factors{data<bf16>(x, tokens ? x.size : rows * terms),
+                              data<bf16>(up, matrices), terms, optional_data<bf16>(gate, matrices),
+                              groups.count};
   bf16* const saved[] = {optional_data<bf16>(z, size), z && gate ? data<bf16>(g, size) : nullptr};
-  run(call, groups, y, bool(gate), factors, Right::kTermsByColumns,
-      [&]<class Layer>(const Layer& layer) {
-        return Forward<Layer>{layer, order, data<bf16>(y, size), saved[0], saved[1]};
-      });
+  const Gathering<bf16> loop{Dense<bf16>::of(rows, columns, factors, Right::kTermsByColumns),
+                             optional_data<int>(tokens, rows), factors.left, unsigned(terms)};
+  run(call, groups, y, bool(gate), loop, [&]<class Layer>(const Layer& layer) {
+    return Forward<Layer>{layer, order, data<bf16>(y, size), saved[0], saved[1]};
+  });
   for (bf16* array : saved) {
     if (array) groups.clear_rest(call.stream(), array, rows, columns, order);
   }
@@ -140,7 +143,7 @@ void experts_hidden_layer_backward(Call& call) {
   const Factors<bf16> factors{data<bf16>(dy, rows * terms),
                               data<bf16>(down, groups.count * columns * terms), terms, nullptr,
                               groups.count};
-  run(call, groups, z, bool(g), factors, Right::kColumnsByTerms,
+  run(call, groups, z, bool(g), Dense<bf16>::of(rows, columns, factors, Right::kColumnsByTerms),
       [&]<class Layer>(const Layer& layer) {
         return Backward<Layer>{
             layer,

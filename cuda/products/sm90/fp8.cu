@@ -80,7 +80,7 @@ struct Operands {
     const int64_t count = call.integer("rights"), matrices = kSliced ? 1 : groups;
     const bool summed = call.integer("summed");
     require(1 <= count && count <= Coded::kMost, "there must be 1 to 3 products");
-    loop.first_run = call.integer("run");
+
     for (int i = 0; i < count; ++i) {
       const Buffer left = input(call, "left", summed ? i : 0);
       const Buffer right = input(call, "right", i);

@@ -7,7 +7,7 @@ namespace jaxops::products::sm90 {
 
 // Up to three pairs of operands. Either a tile sums all their products, or its work names one.
 struct Coded {
-  static constexpr int kTerms = 128, kStages = 4, kMost = 3;
+  static constexpr int kTerms = 128, kStages = 4, kMost = 3, kRegisters = 224;
 
   // Shared tiles and TMA count two codes as one element.
   struct Stage {
@@ -73,8 +73,8 @@ struct Coded {
 
   // The tensor cores keep about 14 bits of a running sum, and cut off the rest of each term. So
   // every four steps, a sum's top 16 bits move to a carry, and only what is left stays. That loses
-  // nothing, in half the registers of a second tile. It starts after the first run of steps.
-  int first_run;
+  // nothing, in half the registers of a second tile. Sums of up to 1024 terms do without.
+  __device__ static int first_run(int steps) { return steps <= 8 ? steps : 5; }
 
   struct Carry {
     // A word stands for two floats: itself, and itself shifted left. That spares a mask.

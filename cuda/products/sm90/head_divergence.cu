@@ -21,12 +21,16 @@ struct Compare {
 
   __device__ __forceinline__ void apply(const auto& band) const {
     // One branch for the whole band, so that the rows in work can mix.
-    if (sides.student.cap.cap > 0 || sides.teacher.cap.cap > 0) return compare(band, sides);
+    if (sides.student.cap.cap > 0 || sides.teacher.cap.cap > 0) return compare<false>(band, sides);
     divergence::Sides plain = sides;
     plain.student.cap = plain.teacher.cap = {};
-    compare(band, plain);
+    const bool whole = band.work.column + kTileColumns <= sides.classes;
+    if (whole && !sides.student.bias && !sides.teacher.bias) return compare<true>(band, plain);
+    compare<false>(band, plain);
   }
 
+  // A bare logit takes one product. Gains are powers of two, so it is rounded as the others are.
+  template <bool kBare>
   __device__ __forceinline__ void compare(const auto& band, const divergence::Sides& both) const {
     const auto sharpness = band.by_row([&](int row) { return both.sharpness[row]; });
     const auto student_gains = band.by_row([&](int row) { return both.student.gains[row]; });
@@ -40,25 +44,31 @@ struct Compare {
     band.each_row(Loads{student}, [&](const auto& row, const Pack<float>& sums) {
       row.store(teacher, row.rounded());
       const float scale = row[sharpness];
-      const Pack<float> s = divergence::logits(
-          both.student.capped(sums, row[student_gains], student_bias), scale, count);
-      const Pack<float> t = divergence::logits(
-          both.teacher.capped(row.sums(), row[teacher_gains], teacher_bias), scale, count);
+      const auto logits = [&](const divergence::Side& side, const Pack<float>& x, float gain,
+                              const Pack<float>& bias) {
+        if (kBare) return divergence::logits(x, gain * scale, kPack);
+        return divergence::logits(side.capped(x, gain, bias), scale, count);
+      };
+      const Pack<float> s = logits(both.student, sums, row[student_gains], student_bias);
+      const Pack<float> t = logits(both.teacher, row.sums(), row[teacher_gains], teacher_bias);
       const Pack<float> p = make_pack([&](int i) { return both.reverse ? s[i] : t[i]; });
       const Pack<float> q = make_pack([&](int i) { return both.reverse ? t[i] : s[i]; });
       const auto peak = [&](const Pack<float>& x) { return over_warp(Comparison::largest(x)); };
-      const auto total = [&](float x) {
-        return row.reduce(x, [](float a, float b) { return a + b; });
-      };
       const Comparison own = Comparison::of(p, q, peak(p), peak(q));
-      const float fields[] = {own.p_peak, own.q_peak, total(own.p_mass), total(own.q_mass),
-                              total(own.excess)};
-      float value = fields[0];
+      // Each exchange halves the values that a lane sums, so the three take 6 in place of 15.
+      const bool odd = lane() & 1, high = lane() & 2;
+      const float masses =
+          (odd ? own.q_mass : own.p_mass) + exchanged(odd ? own.p_mass : own.q_mass, 1);
+      const float excess = own.excess + exchanged(own.excess, 1);
+      float sum = (high ? masses : excess) + exchanged(high ? excess : masses, 2);
 #pragma unroll
-      for (int i = 1; i < divergence::kComparison; ++i) value = lane() == i ? fields[i] : value;
+      for (int step = 4; step < 32; step *= 2) sum += exchanged(sum, step);
+      const float value = lane() == 0 ? own.p_peak : lane() == 1 ? own.q_peak : sum;
       if (lane() < divergence::kComparison && row.exists()) field[row.index] = value;
     });
   }
+
+  __device__ static float exchanged(float x, int step) { return __shfl_xor_sync(~0u, x, step); }
 
   // The largest of a warp's floats, none of which is NaN, in one exchange of integers.
   __device__ __forceinline__ static float over_warp(float x) {

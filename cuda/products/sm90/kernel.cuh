@@ -24,7 +24,11 @@ struct Product {
 
   static constexpr int kLoadingWarp = kConsumerWarps - 1;
   static constexpr bool kCarries = requires { typename Loop::Carry; };
-  static constexpr int kMultiplyingRegisters = kCarries ? 224 : 184;
+  static constexpr bool kCanGather = requires { typename Loop::Gatherer; };
+  static constexpr int kMultiplyingRegisters = [] {
+    if constexpr (requires { Loop::kRegisters; }) return Loop::kRegisters;
+    return 184;
+  }();
 
   using Stages = Ring<typename Loop::Stage, Loop::kStages>;
   // Beside four stages there is room for half of a tile. The other half waits in registers. Each of
@@ -46,20 +50,46 @@ struct Product {
     return rank_in_pair() == 0 && threadIdx.x == 32 * kLoadingWarp;
   }
 
-  // Goes through the pair's steps ahead of its products.
+  // Stands in for the Gatherer of a main loop that has none.
+  struct Idle {
+    __device__ void find(const Loop&, const Work&) {}
+    __device__ void copy(const Loop&, Loop::Stage&, int) {}
+  };
+  static auto gatherer() {
+    if constexpr (kCanGather)
+      return typename Loop::Gatherer{};
+    else
+      return Idle{};
+  }
+
+  __device__ bool gathers() const {
+    if constexpr (kCanGather) return loop.numbers;
+    return false;
+  }
+
+  // Goes through the pair's steps ahead of its products. One warp has one, or all if they gather.
   struct Loader {
     Work work;
     int step, ticket;
     unsigned turn;
+    decltype(gatherer()) rows;
   };
 
-  __device__ __forceinline__ void load(Shared& shared, Loader& at, unsigned use) const {
+  __device__ __forceinline__ void load(Shared& shared, Loader& at, int warp, unsigned use) const {
     if (at.work.steps == 0) return;
-    auto& stage = shared.stages().wait_empty(use);
+    auto& stage = shared.stages()[use];
     auto& full = shared.stage_barriers.full[use % Loop::kStages];
-    if (cute::elect_one_sync()) full.arrive_and_expect_tx(sizeof stage);
-    loop.load(stage, reinterpret_cast<uint64_t*>(&full), at.work, at.step);
-    __syncwarp();
+    if (gathers()) {
+      at.rows.copy(loop, stage, at.step);
+      cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&full));
+    }
+    if (!gathers() || warp == kLoadingWarp) {
+      shared.stages().wait_empty(use);
+      const int bytes = sizeof stage - gathers() * sizeof stage.left;
+      if (cute::elect_one_sync()) full.arrive_and_expect_tx(bytes);
+      loop.load(stage, reinterpret_cast<uint64_t*>(&full), at.work, at.step);
+      __syncwarp();
+    }
     const int left = at.work.steps - ++at.step, most = at.work.steps - 1;
     if (left > 3) return;
     // As late as hides the counter's delay, since a tile that is taken early may wait for long.
@@ -68,7 +98,9 @@ struct Product {
       if (left == min(1, most)) shared.tickets.publish(at.turn + 1, at.ticket);
     }
     __syncwarp();
-    if (left == 0) at.work = schedule[shared.tickets.wait(++at.turn)], at.step = 0;
+    if (left > 0) return;
+    at.work = schedule[shared.tickets.wait(++at.turn)], at.step = 0;
+    if (gathers() && at.work.steps) at.rows.find(loop, at.work);
   }
 
   // A warp's rows 0 to 7, or 8 to 15.
@@ -105,9 +137,10 @@ struct Product {
       shared.stage_barriers.empty[use % Loop::kStages].arrive(lane(), lane() < kPair);
     };
     Work work = schedule[shared.tickets.wait(0)];
-    Loader loader{warp == kLoadingWarp ? work : Work{}};
+    Loader loader{gathers() || warp == kLoadingWarp ? work : Work{}};
+    if (gathers() && work.steps) loader.rows.find(loop, work);
 #pragma unroll 1
-    for (int use = 0; use < Loop::kStages - 1; ++use) load(shared, loader, use);
+    for (int use = 0; use < Loop::kStages - 1; ++use) load(shared, loader, warp, use);
 
     typename Loop::Sums sums;
     Rounded held{};
@@ -118,16 +151,18 @@ struct Product {
         int step = from;
 #pragma unroll 1
         do {
-          sums.add(loop, shared.stages().wait_full(use), warp, step == 0);
+          auto& stage = shared.stages().wait_full(use);
+          if (gathers()) cutlass::arch::fence_view_async_shared();
+          sums.add(loop, stage, warp, step == 0);
           if (step > from) release(use - 1);
-          load(shared, loader, use + Loop::kStages - 1);
+          load(shared, loader, warp, use + Loop::kStages - 1);
           ++use, after(++step == end);
         } while (step < end);
         wait_for<0>(sums.tile);
         release(use - 1);
       };
       int end = work.steps;
-      if constexpr (kCarries) end = min(end, loop.first_run);
+      if constexpr (kCarries) end = Loop::first_run(end);
       bool holds = turn > 0;
       run(0, end, [&](bool last) {
         if (holds && (last || shared.quarters(warp / 2).is_empty(use_of(warp, 2 * turn - 1)))) {
@@ -136,20 +171,21 @@ struct Product {
         }
       });
       auto& total = sums.tile;
-      if constexpr (kCarries) {  // It has the registers that `held` has left.
-        typename Loop::Carry carry{};
+      if constexpr (kCarries)
+        if (end < work.steps) {  // It has the registers that `held` has left.
+          typename Loop::Carry carry{};
 #pragma unroll 1
-        while (end < work.steps) {
+          while (end < work.steps) {
 #pragma unroll
-          for (int part = 0; part < Loop::Carry::kParts; ++part) {
-            if (end == work.steps) break;
-            carry.take_from(total, part);
-            run(end, end + 1, [](bool) {});
-            ++end;
+            for (int part = 0; part < Loop::Carry::kParts; ++part) {
+              if (end == work.steps) break;
+              carry.take_from(total, part);
+              run(end, end + 1, [](bool) {});
+              ++end;
+            }
           }
+          carry.give_to(total);
         }
-        carry.give_to(total);
-      }
       hand_over(shared, warp, 2 * turn, round(total, 0));
       held = round(total, 1);
     }
@@ -178,7 +214,7 @@ struct Product {
     const int ticket = takes_tickets() ? counter.take() : 0;
     if (threadIdx.x == 32) loop.prefetch();
     if (threadIdx.x == 0) {
-      shared.stage_barriers.init(1, 0, kPair * kConsumerWarps);
+      shared.stage_barriers.init(1 + gathers() * 32 * kConsumerWarps, 0, kPair * kConsumerWarps);
       for (auto& barriers : shared.quarter_barriers) barriers.init(0, 1, 1);
       shared.tickets.init();
       cutlass::arch::fence_barrier_init();

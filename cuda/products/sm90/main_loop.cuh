@@ -111,8 +111,8 @@ struct Dense {
 
   __device__ void prefetch() const { prefetch_maps(maps[0].left, maps[0].right[rank_in_pair()]); }
 
-  __device__ __forceinline__ void load(Stage& stage, uint64_t* full, const Work& work,
-                                       int step) const {
+  __device__ __forceinline__ void load(Stage& stage, uint64_t* full, const Work& work, int step,
+                                       bool left_too = true) const {
     int which = 0;
 #pragma unroll
     for (int i = 1; i < kMost; ++i) which += step >= starts[i];
@@ -126,7 +126,10 @@ struct Dense {
       copy(map, stage.turned.chunks[0][offset + 64], column + 64, term);
     };
     if (!cute::elect_one_sync()) return;
-    cute::SM90_TMA_LOAD_3D::copy(&maps[which].left, full, kNormal, &stage.left, term, 0, work.row);
+    if (left_too) {
+      cute::SM90_TMA_LOAD_3D::copy(&maps[which].left, full, kNormal, &stage.left, term, 0,
+                                   work.row);
+    }
     if (!work.alone) {
       return share(rank_in_pair(), [&](auto* map, void* to, int x, int y) {
         cute::SM90_TMA_LOAD_MULTICAST_3D::copy(map, full, kBothBlocks, kNormal, to, x, work.group,

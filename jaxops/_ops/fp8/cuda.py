@@ -1,7 +1,6 @@
 """The functions of `xla` on Hopper. Calls `cuda/fp8/sm90/` and `cuda/products/sm90/fp8.cu`."""
 
 import math
-import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -238,8 +237,7 @@ def _operands(lefts: Sequence[Quantized], rights: Sequence[Quantized]) -> tuple[
     operands |= {f"left{i}": padded(left.codes) for i, left in enumerate(lefts)}
     operands |= {f"right{i}": padded(right.codes) for i, right in enumerate(rights)}
     operands |= {f"factors{i}": x.factors for i, x in enumerate(rights[:1] if summed else rights)}
-    knobs = dict(run=int(os.environ.get("RUN", 3)))
-    return operands, dict(knobs, rights=len(rights), summed=summed)
+    return operands, dict(rights=len(rights), summed=summed)
 
 
 def _slices(rows: int, widths: Sequence[int], steps: int) -> int:

@@ -14,6 +14,8 @@ from jaxops._ops.moe.layer import Layer
 from jaxops._ops.ragged_dot.cuda import Groups, check
 
 _TILE_COLUMNS = 256
+# With more columns, the first product gains more from TMA than a sorted copy of its rows costs.
+_MOST_GATHERED = 3072
 
 
 class _Layer(Layer):
@@ -65,7 +67,11 @@ class _Layer(Layer):
         names = "yzg"[: 1 + saves * len(self.inward)]
         results = {name: self.by_choice if name in names else None for name in "zg"}
         results["y"] = self.rows(self.up.shape[2])
-        operands = dict(x=self.spread(self.x), up=self.up, gate=self.gate)
+        operands = dict(x=self.x, up=self.up, gate=self.gate, tokens=None)
+        if self.up.shape[2] * len(self.inward) <= _MOST_GATHERED:
+            operands["tokens"] = self.sorted[0] // self.experts.shape[-1]
+        else:
+            operands["x"] = self.spread(self.x)
         found = self.with_epilogue("experts_hidden_layer", results, **operands)
         return [found[name] for name in names]
 

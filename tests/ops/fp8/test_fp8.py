@@ -106,6 +106,11 @@ def test_sums_of_32768_positive_terms(shape, dtype):
     assert_close(found, reference.unrounded(*arrays), ORDINARY)
 
 
+def test_the_longest_sum_without_a_carry_is_at_most_two_percent_short():
+    x, w = np.abs(normal(0, (16, 1024), jnp.bfloat16)), np.abs(normal(1, (1024, 16), jnp.bfloat16))
+    assert_close(times(x, w), reference.product(x, w), 0.02)
+
+
 def test_float16_holds_a_result_whose_sum_of_codes_it_could_not():
     ones = np.ones((16, 16), np.float16)
     assert_equal(passes(ones, ones, ones), (16 * ones, (16 * ones, 16 * ones)))

@@ -87,8 +87,9 @@ def test_any_routing_with_biases_and_dropout(backend):
         (150, 40, 5, (64, 128, 64), dict(gated=False), dict(activation="gelu", rate=0.5)),
         (9, 1024, 32, (16, 24, 8), dict(gated=False, biases=False), dict(activation="sigmoid")),
         (1, 4, 1, (40, 48, 56), {}, dict(activation="gelu_exact")),
+        (150, 2, 2, (24, 1544, 16), dict(biases=False), dict(activation="silu")),
     ],
-    ids=["swiglu", "plain", "limits", "one-token"],
+    ids=["swiglu", "plain", "limits", "one-token", "too-wide-to-gather"],
 )
 def test_other_layers(backend, tokens, count, k, sizes, kind, options):
     arrays, dy = layer((tokens,), count, k, sizes, **kind)
