@@ -26,7 +26,7 @@ from benchmarks.suites.optimizer import through_update
 
 RESULTS = Path(__file__).with_suffix(".json")
 PAGE = Path(__file__).parents[2] / "docs" / "optimizer.md"
-STEPS_A_ROUND = 2
+STEPS_A_ROUND = 3
 
 
 class Form(NamedTuple):

@@ -15,7 +15,7 @@ import optax
 from benchmarks.measure import Record
 from benchmarks.models.workload import Variant, Workload
 
-ROUNDS, ROUND_SECONDS = 3, 0.4
+ROUNDS, ROUND_SECONDS = 5, 0.4
 OPTIMIZER = optax.adamw(1e-4)
 OPTIMIZER_SCOPE = "optimizer"
 

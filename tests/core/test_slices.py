@@ -55,6 +55,18 @@ def test_a_slice_gives_the_result_of_a_copy(name, backend):
     assert_close(jax.tree.map(lambda y: y[1:-7], found), jax.tree.map(np.ravel, wanted))
 
 
+@pytest.mark.gpu
+def test_fp8_on_a_slice():
+    def mlp(x):
+        rows = x.reshape(-1, 32)
+        return jaxops.mlp(rows, rows[:32], rows[:32], quantize="fp8", backend="cuda")
+
+    flat = normal(0, SIZE + 8, jnp.bfloat16)
+    found = jax.jit(lambda flat: in_a_flat_buffer(mlp, flat))(flat)
+    wanted = jax.jit(lambda x: whole(mlp, x))(flat[3 : 3 + SIZE].reshape(SHAPE))
+    assert_close(jax.tree.map(lambda y: y[1:-7], found), jax.tree.map(np.ravel, wanted))
+
+
 @pytest.mark.h100
 @pytest.mark.parametrize("backend", ["cuda", "pallas"])
 def test_no_kernel_is_fused_with_a_slice(backend):

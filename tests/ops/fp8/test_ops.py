@@ -105,6 +105,22 @@ def test_an_mlp_saves_only_codes_and_scales():
     assert sum(a.size for a in large) == X.size + 3 * UP.size + 2 * X.size // WIDTH * HIDDEN
 
 
+@pytest.mark.parametrize("name", ["mlp", "moe"])
+def test_one_vector_no_rows_and_an_open_number_of_them(name):
+    def call(x):
+        if name == "mlp":
+            return jaxops.mlp(x, UP, DOWN, gate=GATE, **OPTIONS)
+        ones = jnp.ones((*x.shape[:-1], 1))
+        return jaxops.moe(x, 0 * ones.astype(int), ones, UP[None], DOWN[None], **OPTIONS)
+
+    both, rows = jax.jit(lambda x: value_and_gradients(call, x, x)), X[0]
+    y, (dx,) = wanted = both(rows)
+    assert_close(both(rows[0]), (y[0], (dx[0],)), SUM)
+    assert [a.shape for a in jax.tree.leaves(both(rows[:0]))] == [(0, WIDTH)] * 2
+    open_rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"n, {WIDTH}"), rows.dtype)
+    assert_close(jax.export.export(both)(open_rows).call(rows), wanted, SUM)
+
+
 def test_items_with_keys_of_their_own():
     def mlp(x, key):
         return jaxops.mlp(x, UP, DOWN, gate=GATE, **dict(OPTIONS, dropout_key=key))

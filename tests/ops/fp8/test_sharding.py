@@ -65,6 +65,22 @@ def test_mlp(cpus, layout, axes):
         assert_close(passes(mlp, *arrays), wanted, 1e-5)
 
 
+def moe(x, up, gate, down):
+    choices = LABELS[..., None] % np.int32([4, 5]) - 1, np.full((*LABELS.shape, 2), 0.5, np.float32)
+    options = dict(activation="relu", dropout_rate=0.5, dropout_key=KEY, quantize="fp8")
+    return jaxops.moe(x, *choices, up, down, gate=gate, **options)
+
+
+@pytest.mark.parametrize(("axes", "experts"), [(AxisType.Explicit, "a"), (AxisType.Auto, None)])
+def test_moe_with_its_hidden_units_split(cpus, axes, experts):
+    """Split experts make their hidden layer again. Others have saved it."""
+    arrays = [DY, X, *(np.stack([np.roll(w, e, 0) for e in range(4)]) for w in (UP, GATE, DOWN))]
+    wanted, mesh = passes(moe, *arrays), mesh_of(cpus, axes)
+    specs = P("a"), P("a"), P(experts, None, "b"), P(experts, None, "b"), P(experts, "b")
+    with jax.set_mesh(mesh):
+        assert_close(passes(moe, *placed(mesh, arrays, specs)), wanted, 1e-3)
+
+
 def test_data_parallelism_by_hand(cpus):
     """The weights' gradients have each shard's own scales, which changes only the least codes."""
     function = jax.shard_map(
