@@ -60,5 +60,6 @@ def _kinds(run: Record) -> list[str]:
         )
     rows = [["kernels", *columns], ["---"] + ["---:"] * len(columns)]
     for kind in next(iter(columns.values()), ()):
-        rows.append([kind, *(f"{times[kind]:.1f}" for times in columns.values())])
+        if any(times[kind] for times in columns.values()):
+            rows.append([kind, *(f"{times[kind]:.1f}" for times in columns.values())])
     return ["Milliseconds of kernel time in one step:", report.markdown(rows)] if columns else []
