@@ -59,6 +59,7 @@ def cases() -> Iterator[Case]:
         "linear", lambda x, _, p: jaxops.linear(x, p[0], p[1], "gelu"), [(1024, 1024), (1024,)]
     )
     yield case(f"SwiGLU, hidden {hidden}", lambda x, _, p: mlp(x, p), swiglu)
+    yield case("SwiGLU in fp8", lambda x, _, p: mlp(x, p, quantize="fp8"), swiglu)
     yield case("lora, rank 16", lambda x, _, p: jaxops.lora(x, *p, add_to=x), adapter)
     for reduction, name, out in ("none", "each row's loss", 2), ("mean", "means", 1):
         options: Any = dict(reduction=reduction)
