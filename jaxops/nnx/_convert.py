@@ -26,7 +26,8 @@ from jaxops.nnx._norm import LayerNorm, RMSNorm
 from jaxops.nnx._rope import dot_product_attention_with_rope, is_stock_rope
 
 _ROPE_DIFFERS = "in decoding, ours turns the query by the cache's index and Flax's does not"
-_LEAST_FOR_FP8 = 1024  # of a kernel's inputs and of its outputs
+# fp8 saves time in proportion to inputs * outputs, and its casts take it for inputs + outputs.
+_LEAST_FOR_FP8 = 768
 
 
 def convert(
@@ -41,8 +42,8 @@ def convert(
 
     Args:
       model: any NNX module, or one such layer.
-      quantize: "fp8" also gives `fp8_dot_general` to each `Linear` and `LinearGeneral` with 1024
-        inputs and outputs or more, attention's projections among them.
+      quantize: "fp8" also gives `fp8_dot_general` to each `Linear` and `LinearGeneral` that is
+        large enough to gain, such as 1536 x 1536 or 1024 x 3072, attention's projections too.
       exclude: an NNX filter of the layers that `quantize` leaves out, such as
         `nnx.PathContains("lm_head")`.
 
@@ -109,9 +110,9 @@ def _in_fp8(layer: Any) -> _Verdict:
         return _Verdict(False, "it has a dot_general of its own")
     if layer.precision is not None:
         return _Verdict(False, f"it asks for precision={layer.precision}")
-    sizes = (np.prod(x) for x in (layer.in_features, layer.out_features))
-    if min(sizes) < _LEAST_FOR_FP8:
-        return _Verdict(False, f"fp8 takes layers of {_LEAST_FOR_FP8} inputs and outputs or more")
+    inputs, outputs = (int(np.prod(x)) for x in (layer.in_features, layer.out_features))
+    if inputs * outputs < _LEAST_FOR_FP8 * (inputs + outputs):
+        return _Verdict(False, f"at {inputs} x {outputs}, fp8's casts would cost what it saves")
     obstacle = _dtypes(layer.dtype, layer.param_dtype)
     return _Verdict(not obstacle, obstacle or "its products are in fp8")
 
