@@ -61,14 +61,12 @@ def cases() -> Iterator[Case]:
     yield case(f"SwiGLU, hidden {hidden}", lambda x, _, p: mlp(x, p), swiglu)
     yield case("SwiGLU in fp8", lambda x, _, p: mlp(x, p, quantize="fp8"), swiglu)
     yield case("lora, rank 16", lambda x, _, p: jaxops.lora(x, *p, add_to=x), adapter)
-    for reduction, name, out in ("none", "each row's loss", 2), ("mean", "means", 1):
-        options: Any = dict(reduction=reduction)
-        yield case(
-            f"head, {classes} classes, {name}",
-            lambda x, labels, p, o=options: jaxops.linear_cross_entropy(x, p[0], labels, **o),  # type: ignore[misc]
-            [(1024, classes)],
-            out=out,
-        )
+    yield case(
+        f"head, {classes} classes, means",
+        lambda x, labels, p: jaxops.linear_cross_entropy(x, p[0], labels),
+        [(1024, classes)],
+        out=1,
+    )
     yield case(
         "dropout and rms_norm, keys",
         lambda x, key, p: jaxops.dropout_add_rms_norm(key, x, None, x, p[0], 0.1)[0],
