@@ -144,6 +144,12 @@ def both_variants(
     return {**{name: both(f, wrt) for name, f in variants.items()}, "stock": stock_both(stock, wrt)}
 
 
+def by_the_clock(case: Case) -> Case:
+    """For functions with loops of which the profiler misses some kernels."""
+    functions: Any = case.variants
+    return dataclasses.replace(case, variants={n: Beside(f, 0) for n, f in functions.items()})
+
+
 def label(shape: Sequence[int], dtype: DTypeLike) -> str:
     """A shape and dtype as they appear in a case's name."""
     return f"{' x '.join(map(str, shape))} {jnp.dtype(dtype).name}"

@@ -8,7 +8,6 @@ beside those of the same call on a tenth of the rows. These figures are wall tim
 row, since the profiler misses some kernels in these loops.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -19,7 +18,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import jaxops
-from benchmarks.case import HOT_ROUNDS, Beside, Case, Function, both, label, normal, on_gpu
+from benchmarks.case import HOT_ROUNDS, Case, Function, both, by_the_clock, label, normal, on_gpu
 
 SHAPE = 8192, 1024, 151936
 TEMPERATURE = 0.7
@@ -106,11 +105,6 @@ def at_ten_times(make: Callable[[Shape], Case], shape: Shape) -> Case:
         return ours(*(x[:rows] if len(x) == 10 * rows else x for x in args))
 
     return Case(case.name, case.inputs, {"jaxops": ours, "a tenth": on_a_tenth}, baseline="a tenth")
-
-
-def by_the_clock(case: Case) -> Case:
-    functions: Any = case.variants
-    return dataclasses.replace(case, variants={n: Beside(f, 0) for n, f in functions.items()})
 
 
 def cases() -> Iterator[Case]:

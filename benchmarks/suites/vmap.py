@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import jaxops
-from benchmarks.case import HOT_ROUNDS, Case, both, normal, on_gpu
+from benchmarks.case import HOT_ROUNDS, Case, both, by_the_clock, normal, on_gpu
 
 Op = Callable[[Array, Any, Any], Array]  # of x, what else differs by token, and the parameters
 
@@ -61,12 +61,15 @@ def cases() -> Iterator[Case]:
     yield case(f"SwiGLU, hidden {hidden}", lambda x, _, p: mlp(x, p), swiglu)
     yield case("SwiGLU in fp8", lambda x, _, p: mlp(x, p, quantize="fp8"), swiglu)
     yield case("lora, rank 16", lambda x, _, p: jaxops.lora(x, *p, add_to=x), adapter)
-    yield case(
-        f"head, {classes} classes, means",
-        lambda x, labels, p: jaxops.linear_cross_entropy(x, p[0], labels),
-        [(1024, classes)],
-        out=1,
-    )
+
+    def head(name: str, out: int, **options: Any) -> Case:
+        def loss(x: Array, labels: Array, p: Any) -> Array:
+            return jaxops.linear_cross_entropy(x, p[0], labels, **options)
+
+        return case(f"head, {classes} classes, {name}", loss, [(1024, classes)], out=out)
+
+    yield by_the_clock(head("each row's loss, by the clock", 2, reduction="none"))
+    yield head("means", 1)
     yield case(
         "dropout and rms_norm, keys",
         lambda x, key, p: jaxops.dropout_add_rms_norm(key, x, None, x, p[0], 0.1)[0],
