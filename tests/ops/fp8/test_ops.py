@@ -212,6 +212,23 @@ def test_head(backend, tied, chunk):
     assert_close((dx, dkernel.T if tied else dkernel, dbias), wanted, SUM)
 
 
+def test_head_in_bfloat16(backend):
+    """Hopper's kernels take this. Its logits are exact, and their gradient is rounded first."""
+    x, kernel = (whole(0, (40, WIDTH)) / 8).astype(jnp.bfloat16), UP / 16
+    labels = np.random.default_rng(0).integers(HIDDEN, size=len(x))
+
+    def loss(x, kernel):
+        options = dict(reduction="sum", quantize="fp8", backend=backend)
+        return jaxops.linear_cross_entropy(x, kernel, labels, **options)
+
+    value, found = jax.jit(jax.value_and_grad(loss, (0, 1)))(x, kernel)
+    logits, target = f64(x) @ kernel, labels[:, None] == np.arange(HIDDEN)
+    log_p = logits - np.log(np.exp(logits).sum(1, keepdims=True))
+    dlogits = reference.through(jnp.bfloat16, np.exp(log_p) - target)
+    assert_close(value, -log_p[target].sum(), 2.0**-8)
+    assert_close(found, reference.gradients(x, kernel, dlogits), tolerance(jnp.bfloat16))
+
+
 CALLS = {
     "linear": lambda x, **options: jaxops.linear(x, UP, **options),
     "mlp": lambda x, **options: jaxops.mlp(x, UP, DOWN, gate=GATE, **options),
