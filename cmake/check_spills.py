@@ -20,7 +20,6 @@ ALLOWED = {
     "attention/sm90/backward.cu": {"ExtrasE1": 48, "ExtrasE2": 92},
     "attention/sm90/backward_wide.cu": {"ExtrasE2": 160},
     "products/lora.cu": {"Li64E": 16},
-    "products/sm90/head.cu": {"5ExtraE2": 12},  # in the epilogue of entropy's backward pass
 }
 
 _SPILL = re.compile(

@@ -17,6 +17,7 @@ import jaxops
 import jaxops.optax
 from jaxops import sparsify
 from jaxops._ops.math.table import TABLE
+from jaxops._ops.product import cuda as product_cuda
 from tests.helpers import assert_close, custom_calls, handler_names, normal
 from tests.ops.attention import cases as attention_cases
 from tests.ops.attention.cases import KEY
@@ -80,16 +81,17 @@ def hidden_layers(x, backend):
     ]
 
 
+@mock.patch.object(product_cuda, "keeps_up", lambda *_: True)
 def heads(x, backend):
     """Both layouts of the kernel. Every seventh row of the second call has to be rescaled."""
     labels, on = np.arange(len(x)) * 37 % 150 * 4, dict(backend=backend, reduction="sum")
     table = normal(1, (777, x.shape[1]), BF16) / 16
     kernel = np.ascontiguousarray(table[:768].T)
     kernel[0], kernel[:, 700], kernel[0, 700] = 0, 0, 1
-    rising = x.at[::7, 0].set(64)
+    rising, capped = x.at[::7, 0].set(64), dict(logits_soft_cap=5, chunk_size=128)
 
     def tied(x, table, bias):
-        return jaxops.linear_cross_entropy(x, table.T, labels, bias=bias, logits_soft_cap=5, **on)
+        return jaxops.linear_cross_entropy(x, table.T, labels, bias=bias, **capped, **on)
 
     return [
         both_passes(tied, x, jnp.asarray(table), jnp.asarray(table[:, 0])),

@@ -33,9 +33,10 @@ __device__ __forceinline__ void become_consumer() {
 // Through a shuffle, so that the compiler knows it to be uniform.
 __device__ __forceinline__ int warp_number() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
-// Describes an array of 16-bit elements to TMA, in boxes of `rows` x 64. The dimensions are the
-// columns, the heads, the rows and any others. What lies outside reads as zero and is not written.
-template <int kRank>
+// Describes an array of 16-bit elements or floats to TMA, in boxes of `rows` x 128 bytes. The
+// dimensions are the columns, the heads, the rows and any others. What lies outside reads as zero
+// and is not written.
+template <int kRank, class T = uint16_t>
 CUtensorMap tensor_map(void* data, const cuuint64_t (&sizes)[kRank],
                        const cuuint64_t (&strides)[kRank - 1], cuuint32_t rows) {
   static const auto encode = [] {
@@ -44,12 +45,14 @@ CUtensorMap tensor_map(void* data, const cuuint64_t (&sizes)[kRank],
                                            cudaEnableDefault));
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
   }();
-  const cuuint32_t box[5] = {64, 1, rows, 1, 1}, steps[5] = {1, 1, 1, 1, 1};
+  const cuuint32_t box[5] = {128 / sizeof(T), 1, rows, 1, 1}, steps[5] = {1, 1, 1, 1, 1};
+  const auto type =
+      std::is_same_v<T, float> ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   CUtensorMap map;
   const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, data, sizes, strides, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      encode(&map, type, kRank, data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require(status == CUDA_SUCCESS, "TMA cannot address an array of this size or alignment");
   return map;
 }
@@ -107,7 +110,10 @@ class Ring {
     barriers_.empty[use % kStages].wait((use / kStages & 1) ^ 1);
     return (*this)[use];
   }
-  // Called by a whole warp, which gets one answer.
+  // Each is called by a whole warp, which gets one answer.
+  __device__ bool is_full(unsigned use) const {
+    return __all_sync(~0u, barriers_.full[use % kStages].test_wait(use / kStages & 1));
+  }
   __device__ bool is_empty(unsigned use) const {
     return __all_sync(~0u, barriers_.empty[use % kStages].test_wait((use / kStages & 1) ^ 1));
   }

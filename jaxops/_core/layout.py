@@ -41,6 +41,11 @@ def either(transposed: jax.Array | None, function: Callable[[bool], T]) -> T:
     return lax.cond(transposed, lambda: function(True), lambda: function(False))
 
 
+def either_unmapped(transposed: jax.Array | None, function: Callable[[bool], T]) -> T:
+    """`either`, within a kernel."""
+    return either(None if transposed is None else unmapped(transposed), function)
+
+
 @custom_vmap
 def unmapped(transposed: jax.Array) -> jax.Array:
     """Undoes a kernel's broadcast under vmap, after which `lax.cond` would run both branches."""

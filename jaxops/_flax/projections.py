@@ -12,7 +12,7 @@ from jaxops._core.products import product
 from jaxops._flax.mlp import Affine
 from jaxops._ops.fp8 import op as fp8_op
 from jaxops._ops.fp8.api import fp8_dot_general
-from jaxops._ops.linear.projections import project
+from jaxops._ops.product.projections import project
 
 
 class Products(NamedTuple):
@@ -43,8 +43,11 @@ class Products(NamedTuple):
         matrices = [lax.collapse(kernel.astype(dtypes[0]), 1) for kernel, _ in inward]
         if self.quantize:
             products = fp8_op.project(checks.options(None), x.astype(dtypes[0]), matrices)
+        elif self.precision is None:
+            biased = any(bias is not None for _, bias in inward)
+            products = project(x.astype(dtypes[0]), matrices, biased=biased)
         else:
-            products = project(x.astype(dtypes[0]), matrices, self.precision)
+            products = [self._times(x, matrix) for matrix in matrices]
         return [
             add_bias(y, bias).reshape(*y.shape[:-1], *kernel.shape[1:])
             for y, (kernel, bias) in zip(products, inward, strict=True)
@@ -56,7 +59,9 @@ class Products(NamedTuple):
         dtype = self._promoted(heads, weights)
         rows = lax.collapse(heads.astype(dtype), heads.ndim - 2)
         matrix = lax.collapse(weights[0].astype(dtype), 0, 2)
-        return self._times(rows, matrix, out_sharding)
+        if self.quantize or self.precision is not None:
+            return self._times(rows, matrix, out_sharding)
+        return project(rows, [matrix], biased=weights[1] is not None, out_sharding=out_sharding)[0]
 
     def _times(self, x: jax.Array, kernel: jax.Array, out_sharding: Any = None) -> jax.Array:
         x, summed = x.astype(kernel.dtype), ((x.ndim - 1,), (0,))

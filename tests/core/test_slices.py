@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import jaxops
-from jaxops._ops.linear.projections import project
+from jaxops._ops.product.projections import project
 from tests import every_op
 from tests.devices import h100
 from tests.helpers import assert_close, normal

@@ -171,7 +171,7 @@ def grouped(ragged_dot, x, kernels):
 
 NORM = "dropout_add_norm dropout_add_norm_backward"
 ATTENTION = "attention attention_backward"
-HIDDEN_LAYER = "hidden_layer hidden_layer_backward"
+HIDDEN_LAYER = "hidden_layer hidden_layer_backward product outer_product"
 HEAD = "head_exponentials"
 
 CASES = {

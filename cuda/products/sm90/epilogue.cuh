@@ -47,12 +47,14 @@ __device__ __forceinline__ void store_if(bool wanted, void* to, uint4 words) {
         "l"(kSoonGone));
 }
 
-__device__ __forceinline__ void load_if(bool wanted, uint4& words, const void* from) {
+__device__ __forceinline__ uint4 load_or_zero(bool wanted, const void* from) {
+  uint4 words{};
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %4, 0;"
       "@p ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%5], %6; }"
       : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
       : "r"(uint32_t{wanted}), "l"(from), "l"(kSoonGone));
+  return words;
 }
 
 __device__ __forceinline__ void prefetch_if(bool wanted, const void* from) {
@@ -81,15 +83,11 @@ struct Strip {
     return whole;
   }
 
-  // One instruction, where the compiler would take three.
   template <class T>
   __device__ __forceinline__ T* at(T* array, int place) const {
     static_assert(sizeof(T) == 2);
-    T* address;
-    asm("mad.wide.u32 %0, %1, %2, %3;"
-        : "=l"(address)
-        : "r"(place), "r"(stride), "l"(array + corner));
-    return address;
+    const auto start = reinterpret_cast<uintptr_t>(array + corner);
+    return reinterpret_cast<T*>(start + uint64_t{unsigned(place)} * stride);
   }
 };
 
@@ -120,8 +118,7 @@ struct Columns {
   __device__ bool has_column(int p = 0) const { return column(p) < work.columns; }
 };
 
-// A lane's share of one row. Outside the result, sums are zero, loads are undefined and stores do
-// nothing.
+// A lane's share of one row. Outside the arrays, sums and loads are zero and stores do nothing.
 template <class Rounded, int kTeam>
 struct Row : Columns<kTeam> {
   int place;    // in the band
@@ -183,7 +180,7 @@ struct Row : Columns<kTeam> {
 };
 
 // A warp's 32 rows of a tile. They may lie partly or wholly outside the result.
-template <class Epilogue, class Ring>
+template <class Epilogue, class Ring, class Upcoming>
 struct Band : Columns<Epilogue::kTeam> {
   static constexpr int kTeam = Epilogue::kTeam, kRows = Epilogue::kRows;
   static constexpr int kTeams = 32 / kTeam, kAtOnce = kRows * kTeams;
@@ -194,6 +191,7 @@ struct Band : Columns<Epilogue::kTeam> {
   int top;  // the first row
   Ring quarters;
   unsigned turn;
+  Upcoming upcoming;  // gives the work of the next turn
 
   // `value(row)` for each row. Rows outside the result repeat its last.
   __device__ __forceinline__ auto by_row(auto value) const {
@@ -228,7 +226,6 @@ struct Band : Columns<Epilogue::kTeam> {
   __device__ __forceinline__ void each_row(Loads<T, kCount> loads, Sources sources,
                                            auto arithmetic) const {
     static_assert(kCount == 0 || kPacks == 1);
-    using Fetched = std::array<std::array<uint4, kCount>, kRows>;
     const Strip strip(work, top, this->column());
     const auto address = [&](const Strip& own, int column, int i, int at) {
       if constexpr (std::is_null_pointer_v<Sources>) {
@@ -237,48 +234,62 @@ struct Band : Columns<Epilogue::kTeam> {
         return own.from_start(column).at(loads.arrays[i], __shfl_sync(~0u, sources.own, at));
       }
     };
-    Fetched next{};
+    using Fetched = std::array<std::array<uint4, kCount>, kRows>;
+    Fetched next;
     const auto fetch = [&](int first) {
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
         const int at = place(first, r);
 #pragma unroll
         for (int i = 0; i < kCount; ++i) {
-          streamed::load_if(at < strip.rows, next[r][i], address(strip, this->column(), i, at));
+          next[r][i] =
+              streamed::load_or_zero(at < strip.rows, address(strip, this->column(), i, at));
         }
       }
     };
     // One instruction brings all kRows rows into L2, which takes whole sectors.
     constexpr int kSharers = 32 / kRows;
-    const int sector = work.column + lane() % kSharers * kRows * kPack;
-    const Strip sectors(work, top, sector);
-    const auto prefetch = [&](int first) {
+    const int across = lane() % kSharers * kRows * kPack;
+    const auto prefetch_in = [&](const Work& tile, int first) {
+      const Strip sectors(tile, tile.row + top - work.row, tile.column + across);
       const int at = place(first, lane() / kSharers);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        streamed::prefetch_if(at < sectors.rows, address(sectors, sector, i, at));
+        streamed::prefetch_if(at < sectors.rows, address(sectors, tile.column + across, i, at));
       }
     };
+    const auto prefetch = [&](int first) { prefetch_in(work, first); };
+    // An epilogue that has fallen behind will have no time to wait for its next band's first rows.
+    if (kCount && std::is_null_pointer_v<Sources> && quarters.is_full(4 * turn)) {
+      const Work tile = upcoming();
+#pragma unroll 1
+      for (int first = 0; first < kAhead; first += kAtOnce) prefetch_in(tile, first);
+    }
     fetch(0);
 #pragma unroll 1
     for (int first = kAtOnce; kCount && first < kAhead; first += kAtOnce) prefetch(first);
+    // The inner loop has no branch, so that the compiler can mix the work on all of its rows.
 #pragma unroll 1
-    for (int first = 0; first < kBandRows; first += kAtOnce) {
+    for (int first = 0; first < kBandRows;) {
       const unsigned use = 4 * turn + first / kQuarterRows;
-      if (first % kQuarterRows == 0) quarters.wait_full(use);
-      const Fetched fetched = next;
-      fetch(first + kAtOnce);
-      prefetch(first + kAhead);
+      Quarter& quarter = quarters.wait_full(use);
+#pragma unroll 1
+      do {
+        const Fetched fetched = next;
+        fetch(first + kAtOnce);
+        prefetch(first + kAhead);
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        const int at = place(first, r), slot = first % kQuarterRows + within(r);
-        const Row<typename Epilogue::Rounded, kTeam> row{{work},        at,  top + at, strip,
-                                                         quarters[use], slot};
-        [&]<int... i>(std::integer_sequence<int, i...>) {
-          arithmetic(row, widened<T>(fetched[r][i])...);
-        }(std::make_integer_sequence<int, kCount>{});
-      }
-      if ((first + kAtOnce) % kQuarterRows == 0) quarters.release(use);
+        for (int r = 0; r < kRows; ++r) {
+          const int at = place(first, r), slot = first % kQuarterRows + within(r);
+          const Row<typename Epilogue::Rounded, kTeam> row{{work}, at,      top + at,
+                                                           strip,  quarter, slot};
+          [&]<int... i>(std::integer_sequence<int, i...>) {
+            arithmetic(row, widened<T>(fetched[r][i])...);
+          }(std::make_integer_sequence<int, kCount>{});
+        }
+        first += kAtOnce;
+      } while (first % kQuarterRows);
+      quarters.release(use);
     }
   }
 

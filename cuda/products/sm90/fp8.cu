@@ -11,29 +11,26 @@ namespace {
 // Results that lie side by side. Each has a matrix for each slice of the terms. The slices are
 // equal, or else lie between `bounds`, which are multiples of a step.
 struct Slices {
-  Rectangle all;
-  int lefts[Coded::kMost] = {0, INT32_MAX, INT32_MAX};  // where each result starts in `all`
-  int columns[Coded::kMost];
+  SideBySide parts;
   int count;
   const int* bounds;
   Quotient by_tiles, by_count;
 
-  __host__ __device__ int most_tiles() const { return count * all.most_tiles(); }
+  __host__ __device__ int tiles() const { return count * parts.tiles(); }
+  int most_tiles() const { return tiles(); }
 
   __device__ __forceinline__ Work operator[](int number) const {
-    if (number >= most_tiles()) return {};
+    if (number >= tiles()) return {};
     const unsigned slice = by_tiles(number);
-    Work work = all[number - slice * all.most_tiles()];
-    work.part = (work.column >= lefts[1]) + (work.column >= lefts[2]);
-    work.column -= lefts[work.part], work.columns = columns[work.part];
+    Work work = parts[number - slice * parts.tiles()];
     const auto bound = [&](unsigned at) {
-      return bounds ? __ldg(bounds + at) / Coded::kTerms : int(by_count(at * all.steps));
+      return bounds ? __ldg(bounds + at) / Coded::kTerms : int(by_count(at * parts.all.steps));
     };
     // The shuffles tell the compiler that the main loop is uniform.
     const int first = __shfl_sync(~0u, bound(slice), 0);
     const int steps = __shfl_sync(~0u, bound(slice + 1), 0) - first;
     // An empty slice takes one step past the end, on zeros.
-    work.group = slice, work.first_term = (steps ? first : all.steps) * Coded::kTerms;
+    work.group = slice, work.first_term = (steps ? first : parts.all.steps) * Coded::kTerms;
     work.terms = steps * Coded::kTerms, work.steps = max(steps, 1);
     return work;
   }
@@ -45,8 +42,8 @@ struct Unscale {
   static constexpr int kTeam = 32, kRows = 2;
 
   const float* row_factors;
-  const float* column_factors[Coded::kMost];
-  bf16* results[Coded::kMost];
+  const float* column_factors[kMostParts];
+  bf16* results[kMostParts];
   bool grouped;  // whether each group has factors of its own
 
   __device__ __forceinline__ void apply(const auto& band) const {
@@ -73,13 +70,13 @@ template <bool kSliced>
 struct Operands {
   Coded loop;
   Unscale<kSliced> epilogue;
-  int64_t rows, columns[Coded::kMost];
+  int64_t rows, columns[kMostParts];
   int results = 0, steps = 0;
 
   Operands(Call& call, int64_t slices, int64_t groups) {
     const int64_t count = call.integer("rights"), matrices = kSliced ? 1 : groups;
     const bool summed = call.integer("summed");
-    require(1 <= count && count <= Coded::kMost, "there must be 1 to 3 products");
+    require(1 <= count && count <= kMostParts, "there must be 1 to 3 products");
 
     for (int i = 0; i < count; ++i) {
       const Buffer left = input(call, "left", summed ? i : 0);
@@ -92,7 +89,7 @@ struct Operands {
       loop.set(i, left.checked(DType::kF8E4M3, rows * terms),
                right.checked(DType::kF8E4M3, matrices * width * terms), matrices, rows, width,
                terms);
-      if (summed) loop.starts[i] = steps;
+      if (summed) loop.summands.starts[i] = steps;
       if (summed || i == 0) steps += ceil_div(terms, Coded::kTerms);
       if (summed && i > 0) continue;
       columns[results++] = width;
@@ -108,18 +105,12 @@ void fp8_product(Call& call) {
   const int64_t count = call.integer("slices");
   const int* bounds = optional_data<int>(call.input("bounds"), count + 1);
   const Operands<true> in(call, count, bounds ? count : 1);
-  Slices slices{.count = int(count), .bounds = bounds};
-  int64_t across = 0;
-  for (int i = 0; i < in.results; ++i) {
-    slices.lefts[i] = across, slices.columns[i] = in.columns[i];
-    across += ceil_div(in.columns[i], kTileColumns) * kTileColumns;
-  }
-  slices.all = Rectangle::of(in.rows, across, kTileColumns, in.steps);
-  require(count >= 1 && across <= kMostRows && in.steps <= kMostRows / Coded::kTerms &&
+  const auto parts = SideBySide::of(in.rows, {in.columns, size_t(in.results)}, in.steps);
+  require(count >= 1 && in.steps <= kMostRows / Coded::kTerms &&
               count * (bounds ? 0 : in.steps) <= INT32_MAX &&
-              count * slices.all.most_tiles() <= INT32_MAX / 2,
+              count * parts.tiles() <= INT32_MAX / 2,
           "the product is too large for one launch");
-  slices.by_tiles = Quotient::by(slices.all.most_tiles()), slices.by_count = Quotient::by(count);
+  const Slices slices{parts, int(count), bounds, Quotient::by(parts.tiles()), Quotient::by(count)};
   multiply(call.stream(), TileCounter::read(call), in.loop, slices, in.epilogue);
 }
 

@@ -5,9 +5,8 @@
 
 namespace jaxops::products::sm90 {
 
-// Up to three pairs of operands. Either a tile sums all their products, or its work names one.
 struct Coded {
-  static constexpr int kTerms = 128, kStages = 4, kMost = 3, kRegisters = 224;
+  static constexpr int kTerms = 128, kStages = 4, kStride = kTerms / 2, kRegisters = 224;
 
   // Shared tiles and TMA count two codes as one element.
   struct Stage {
@@ -17,9 +16,9 @@ struct Coded {
 
   struct Maps {
     CUtensorMap left, right;
-  } maps[kMost];
-  int starts[kMost] = {0, INT32_MAX, INT32_MAX};  // the first step of each product in a sum
-  bool stacked = false;                           // whether each group has a right operand
+  } maps[kMostParts];
+  Summands<kMostParts> summands;
+  bool stacked = false;  // whether each group has a right operand
 
   // `left` is (rows, terms), and `right` is (matrices, columns, terms).
   void set(int number, const void* left, const void* right, int64_t matrices, int64_t rows,
@@ -32,24 +31,27 @@ struct Coded {
 
   __device__ void prefetch() const { prefetch_maps(maps[0].left, maps[0].right); }
 
+  __device__ __forceinline__ Cursor seek(const Work& work, int step) const {
+    const auto [product, own, count] =
+        summands.find(work, step + work.first_term / kTerms, work.steps - step);
+    const int offset = work.alone ? 0 : rank_in_pair() * kShare;
+    return {&maps[product].left, &maps[product].right, count,
+            own * kStride,       work.column + offset, offset};
+  }
+
   __device__ __forceinline__ void load(Stage& stage, uint64_t* full, const Work& work,
-                                       int step) const {
-    step += work.first_term / kTerms;
-    const int summed = (step >= starts[1]) + (step >= starts[2]);
-    const Maps& own = maps[work.part + summed];
-    const int term = (step - starts[summed]) * (kTerms / 2), matrix = stacked ? work.group : 0;
-    if (!cute::elect_one_sync()) return;
-    cute::SM90_TMA_LOAD_3D::copy(&own.left, full, kNormal, &stage.left, term, 0, work.row);
+                                       const Cursor& at) const {
+    const int matrix = stacked ? work.group : 0;
+    cute::SM90_TMA_LOAD_3D::copy(at.left, full, kNormal, &stage.left, at.term, 0, work.row);
     if (!work.alone) {
-      const int offset = rank_in_pair() * kShare;
-      return cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&own.right, full, kBothBlocks, kNormal,
-                                                    stage.right.chunks[0][offset], term, matrix,
-                                                    work.column + offset);
+      return cute::SM90_TMA_LOAD_MULTICAST_3D::copy(at.right, full, kBothBlocks, kNormal,
+                                                    stage.right.chunks[0][at.offset], at.term,
+                                                    matrix, at.column);
     }
 #pragma unroll
     for (int offset = 0; offset < kTileColumns; offset += kShare) {
-      cute::SM90_TMA_LOAD_3D::copy(&own.right, full, kNormal, stage.right.chunks[0][offset], term,
-                                   matrix, work.column + offset);
+      cute::SM90_TMA_LOAD_3D::copy(at.right, full, kNormal, stage.right.chunks[0][offset], at.term,
+                                   matrix, at.column + offset);
     }
   }
 

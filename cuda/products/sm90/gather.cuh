@@ -18,8 +18,8 @@ struct Gathering : Dense<T> {
   unsigned terms;
 
   __device__ __forceinline__ void load(Stage& stage, uint64_t* full, const Work& work,
-                                       int step) const {
-    Dense<T>::load(stage, full, work, step, !numbers);
+                                       const Cursor& at) const {
+    Dense<T>::load(stage, full, work, at, !numbers);
   }
 
   // A thread has one chunk of every fourth of its warp's rows.
@@ -38,8 +38,8 @@ struct Gathering : Dense<T> {
     }
 
     // What lies after a row's end becomes zero.
-    __device__ __forceinline__ void copy(const Gathering& loop, Stage& stage, int step) const {
-      const unsigned chunk = lane() % 8, term = step * Dense<T>::kTerms + 8 * chunk;
+    __device__ __forceinline__ void copy(const Gathering& loop, Stage& stage, int first) const {
+      const unsigned chunk = lane() % 8, term = first + 8 * chunk;
       const bool inside = term < loop.terms;
       const T* const column = loop.left + (inside ? term : 0);
 #pragma unroll

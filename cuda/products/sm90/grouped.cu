@@ -1,6 +1,4 @@
 // Grouped products with no more than a store for their epilogue: `ragged_dot` and its gradients.
-#include <vector>
-
 #include "products/sm90/groups.cuh"
 #include "products/sm90/kernel.cuh"
 
@@ -15,16 +13,14 @@ void grouped_product(Call& call) {
   const Groups groups = Groups::read(call);
   const int64_t columns = sum.dim(-1), rows = sum.size / columns;
   require(columns % kPack == 0, "a product's widths must be multiples of 8");
-  std::vector<Factors<bf16>> products;
+  Dense<bf16, 2> loop(right_operand(call.integer("transposed")));
   for (int i = 0; i < 2 && lefts[i]; ++i) {
     const int64_t terms = lefts[i].dim(-1);
-    products.push_back({data<bf16>(lefts[i], rows * terms),
-                        data<bf16>(rights[i], groups.count * columns * terms), terms, nullptr,
-                        groups.count});
+    loop.set(i, rows, columns,
+             {data<bf16>(lefts[i], rows * terms),
+              data<bf16>(rights[i], groups.count * columns * terms), terms, nullptr, groups.count});
   }
   bf16* const result = data<bf16>(sum, sum.size);
-  const auto loop =
-      Dense<bf16, 2>::of(rows, columns, products, right_operand(call.integer("transposed")));
   if (call.integer("clears")) groups.clear_rest(call.stream(), result, rows, columns);
   multiply(call.stream(), TileCounter::read(call), loop,
            RowGroups::plan(call, groups, rows, columns, loop.width, loop.steps),
@@ -38,8 +34,8 @@ void grouped_outer_product(Call& call) {
   const int64_t rows = left.dim(-1), columns = right.dim(-1), terms = left.size / rows;
   require(terms <= kMostRows, "a product's sizes must not exceed 2^30");
   using Loop = OverRows<bf16>;
-  const Loop loop =
-      Loop::of(data<bf16>(left, left.size), data<bf16>(right, terms * columns), rows, columns);
+  Loop loop(data<bf16>(left, left.size), rows);
+  loop.set(0, data<bf16>(right, terms * columns), columns);
   const Store<bf16> store{data<bf16>(call.output("sums"), groups.count * rows * columns),
                           rows * columns};
   multiply(call.stream(), TileCounter::read(call), loop,

@@ -40,7 +40,8 @@ struct RowGroups {
   static RowGroups plan(Call& call, Groups groups, int64_t rows, int64_t columns, int width,
                         int steps);
 
-  int most_tiles() const { return most.most_tiles(); }
+  __device__ int tiles() const { return __ldg(&list->pairs) * most.across; }
+  int most_tiles() const { return most.tiles(); }
 
   __device__ __forceinline__ Work operator[](int number) const {
     const int down = __ldg(&list->pairs), rank = rank_in_pair();
@@ -61,17 +62,18 @@ struct TermGroups {
 
   static TermGroups of(Groups groups, int64_t rows, int64_t columns) {
     const auto each = Rectangle::of(rows, columns, kTileColumns, 1);
-    require(each.most_tiles() <= INT32_MAX / 2 / groups.count,
+    require(each.tiles() <= INT32_MAX / 2 / groups.count,
             "the product is too large for one launch");
-    return {groups, each, Quotient::by(each.most_tiles())};
+    return {groups, each, Quotient::by(each.tiles())};
   }
 
-  __host__ __device__ int most_tiles() const { return groups.count * each.most_tiles(); }
+  __host__ __device__ int tiles() const { return groups.count * each.tiles(); }
+  int most_tiles() const { return tiles(); }
 
   __device__ __forceinline__ Work operator[](int number) const {
-    if (number >= most_tiles()) return {};
+    if (number >= tiles()) return {};
     const unsigned group = by_tiles(number);
-    Work work = each[number - group * each.most_tiles()];
+    Work work = each[number - group * each.tiles()];
     work.group = group, work.first_term = __ldg(groups.bounds + group);
     work.terms = __ldg(groups.bounds + group + 1) - work.first_term;
     // The shuffle tells the compiler that the main loop's length is uniform.

@@ -1,4 +1,4 @@
-// What the head's gradients need before and after XLA's products with the stored exponentials.
+// What the head's gradients need before and after the products with the stored exponentials.
 // jaxops/_ops/linear_cross_entropy/sm90.py has the rest.
 #include "common/rowwise.cuh"
 

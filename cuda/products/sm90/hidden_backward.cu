@@ -49,7 +49,7 @@ struct PlainBackward : Layer {
         const Pack<float> below =
             masks(row)(make_pack([&](int i) { return f.pull(up[i], above[i]); }));
         row.store(dz, below);
-        if (row.exists()) total = make_pack([&](int i) { return total[i] + below[i]; });
+        total = make_pack([&](int i) { return total[i] + below[i]; });
       });
     });
     band.store_by_band(sums, total);

@@ -17,6 +17,7 @@ using namespace tiles;
 constexpr int kPair = 2;
 constexpr int kTileRows = 128, kTileColumns = 256;
 constexpr int kMostRows = 1 << 30;
+constexpr int kMostParts = 3;  // the products in one launch
 
 __device__ __forceinline__ int rank_in_pair() { return blockIdx.x % kPair; }
 
@@ -37,6 +38,7 @@ struct Work {
 template <class S>
 concept Schedule = requires(const S schedule, int number) {
   { schedule[number] } -> std::same_as<Work>;
+  { schedule.tiles() } -> std::same_as<int>;
   { schedule.most_tiles() } -> std::same_as<int>;
 };
 
@@ -76,10 +78,11 @@ struct Rectangle {
             Quotient::by(kGroup * across)};
   }
 
-  __host__ __device__ int most_tiles() const { return down * across; }
+  __host__ __device__ int tiles() const { return down * across; }
+  int most_tiles() const { return tiles(); }
 
   __device__ __forceinline__ Work operator[](int number) const {
-    if (number >= most_tiles()) return {};
+    if (number >= tiles()) return {};
     const auto [y, x] = place(number, down);
     return {(y * kPair + rank_in_pair()) * kTileRows, x * width, rows, columns, steps};
   }
@@ -90,6 +93,35 @@ struct Rectangle {
     const unsigned height = pairs - top;
     if (height >= kGroup) return {int(top + rest % kGroup), int(rest / kGroup)};
     return {int(top + rest % height), int(rest / height)};
+  }
+};
+
+// Several results with the same rows, as one rectangle. A tile's `part` says which it lies in.
+struct SideBySide {
+  Rectangle all;
+  int starts[kMostParts], columns[kMostParts];  // of each result in `all`
+  int terms;                                    // for a main loop that asks for them
+
+  static SideBySide of(int64_t rows, std::span<const int64_t> columns, int steps, int terms = 0) {
+    SideBySide parts{.starts = {0, INT32_MAX, INT32_MAX}, .terms = terms};
+    int64_t end = 0;
+    for (int i = 0; const int64_t own : columns) {
+      parts.starts[i] = end, parts.columns[i++] = own;
+      end += ceil_div(own, kTileColumns) * kTileColumns;
+      require(end <= kMostRows, "a product's sizes must not exceed 2^30");
+    }
+    parts.all = Rectangle::of(rows, end, kTileColumns, steps);
+    return parts;
+  }
+
+  __host__ __device__ int tiles() const { return all.tiles(); }
+  int most_tiles() const { return tiles(); }
+
+  __device__ __forceinline__ Work operator[](int number) const {
+    Work work = all[number];
+    work.part = (work.column >= starts[1]) + (work.column >= starts[2]);
+    work.column -= starts[work.part], work.columns = columns[work.part], work.terms = terms;
+    return work;
   }
 };
 

@@ -1,12 +1,10 @@
 """The kernels and gradients of `linear` and `mlp`.
 
 Both begin with a hidden layer, which is one kernel. Its dimensions are those of its value, and
-after them the terms of its product. The products that have no epilogue are XLA's.
+after them the terms of its product. The products that have no epilogue are in `product`.
 """
 
 import functools
-import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,10 +15,10 @@ from jaxops._core.kernel import Kernel
 from jaxops._core.op import Op
 from jaxops._core.partition import axis_names
 from jaxops._core.plan import Options, Result, Split, agreed
-from jaxops._core.products import product
 from jaxops._ops.activation import api as activations
-from jaxops._ops.linear import cuda, separate
-from jaxops._ops.linear.separate import MOST_PRODUCTS, PALLAS, XLA
+from jaxops._ops.linear import cuda
+from jaxops._ops.linear.separate import PALLAS, XLA
+from jaxops._ops.product.op import explicitly, input_gradient, spec_of, times, weights_gradients
 
 Gradients = dict[str, jax.Array | None]
 
@@ -40,15 +38,6 @@ _HIDDEN_BACKWARD = Kernel(
     cuda=cuda.backward,
     shared=("down",),
     main="dy",
-    multiplies=True,
-)
-_INPUT_GRADIENT = Kernel(
-    "input_gradient",
-    xla=separate.input_gradient,
-    pallas=separate.input_gradient,
-    cuda=cuda.input_gradient,
-    shared=[f"right{i}" for i in range(MOST_PRODUCTS)],
-    main="left0",
     multiplies=True,
 )
 
@@ -81,41 +70,6 @@ def _hidden(options: Options, inputs: dict[str, Any], saves: bool, **params: Any
     return dict.fromkeys("zg") | dict(zip(names, found, strict=True))
 
 
-def _product(a: jax.Array, b: jax.Array, summed: Any, spec: PartitionSpec) -> jax.Array:
-    """Sums over these dimensions of each. On Explicit axes, the result is sharded as `spec`."""
-    explicit = [s for s in (jax.typeof(a).sharding, jax.typeof(b).sharding) if s.mesh.explicit_axes]
-    sharding = explicit[0].update(spec=spec) if explicit else None
-    return product(a, b, summed, out_sharding=sharding)
-
-
-def _spec(x: jax.Array) -> PartitionSpec:
-    return jax.typeof(x).sharding.spec
-
-
-def weights_gradient(x: jax.Array, dy: jax.Array, weights: jax.Array) -> jax.Array:
-    rows = tuple(range(x.ndim - 1))
-    return _product(x, dy, (rows, rows), _spec(weights))
-
-
-def input_gradient(
-    options: Options,
-    x: jax.Array,
-    gradients: Sequence[jax.Array],
-    weights: Sequence[jax.Array],
-    kernels: str | None,
-) -> jax.Array:
-    """That of `x`, from those of its products. XLA would add their parts in passes of its own."""
-    if len(weights) == 1:
-        return _product(gradients[0], weights[0], ((x.ndim - 1,), (1,)), _spec(x))
-    *rows, terms = range(x.ndim)
-    operands: dict[str, Any] = dict(transposed=layout.is_transposed(*weights))
-    for i, gradient, matrix in itertools.zip_longest(range(MOST_PRODUCTS), gradients, weights):
-        operands[f"left{i}"] = Split(gradient, (*rows, terms))
-        operands[f"right{i}"] = Split(matrix, (None, terms))
-    result = Result(x.shape, x.dtype, (*rows, None))
-    return _INPUT_GRADIENT(options, operands, [result], kernels=kernels)[0]
-
-
 def _first_gradients(
     options: Options,
     saved: dict[str, Any],
@@ -125,11 +79,9 @@ def _first_gradients(
 ) -> Gradients:
     """Those of `x` and the weights, given that of each product by the name of its weights."""
     x = saved["x"]
-    found: Gradients = {
-        name: weights_gradient(x, gradient, saved[name])
-        for name, gradient in below.items()
-        if name in wanted
-    }
+    found: Gradients = {}
+    for name in sorted(wanted & below.keys()):
+        (found[name],) = weights_gradients(options, x, [below[name]], [saved[name]], kernels)
     if "x" in wanted:
         weights = [saved[name] for name in below]
         found["x"] = input_gradient(options, x, list(below.values()), weights, kernels)
@@ -158,12 +110,13 @@ def _mlp(options: Options, saves: bool = True, **arguments: Any) -> tuple[jax.Ar
     inputs, params = _parted(arguments)
     found = _hidden(options, inputs, saves, **params)
     h, down = found["h"], inputs["down"]
-    rows, columns = _spec(h)[:-1], _spec(down)[1]
+    rows, columns = spec_of(h)[:-1], spec_of(down)[1]
     taken = {name for entry in rows for name in axis_names(entry)}
     spec = PartitionSpec(*rows, None if taken & set(axis_names(columns)) else columns)
     if inputs["gate"] is not None:
         del found["h"]  # a third of what would be saved; the backward kernel makes it again
-    return _product(h, down, ((h.ndim - 1,), (0,)), spec), inputs | found | dict(transposed=None)
+    (y,) = times(options, h, [down], params["kernels"], explicitly(spec, h, down))
+    return y, inputs | found | dict(transposed=None)
 
 
 def _mlp_backward(
@@ -189,7 +142,7 @@ def _mlp_backward(
     h: Any = below.pop("h", saved.get("h"))
     found: Gradients = dict(bias=below.pop("bias", None))
     if "down" in wanted:
-        found["down"] = weights_gradient(h, dy, down)
+        (found["down"],) = weights_gradients(options, h, [dy], [down], params["kernels"])
     for bias, weights in ("bias", "up"), ("gate_bias", "gate"):
         if g is not None and bias in wanted:
             found[bias] = below[weights].sum(rows, dtype=compute)

@@ -19,8 +19,6 @@ from jaxops._ops.gated_activation import pallas as gated_pallas
 from jaxops._ops.gated_activation import xla as gated_xla
 
 NAME = "XLA's product and a pass"  # of this route
-SUMS = "XLA's products and sums"  # and of that for `input_gradient`
-MOST_PRODUCTS = 3  # in one call of that
 Pass = Callable[..., list[jax.Array]]
 
 
@@ -79,18 +77,6 @@ class Separate:
             return self.plain_backward(shard, x=z, dy=above, **rest)
         dg, dz, *h = self.gated_backward(shard, gate=g, up=z, dy=above, gate_bias=gate_bias, **rest)
         return [dz, dg, *h]
-
-
-def numbered(operands: dict[str, Any], name: str) -> list[jax.Array]:
-    """The operands `name0`, `name1` and so on that are not None."""
-    return [x for i in range(MOST_PRODUCTS) if (x := operands[f"{name}{i}"]) is not None]
-
-
-def input_gradient(shard: Shard, **operands: Any) -> list[jax.Array]:
-    """`left0 @ right0.T + left1 @ right1.T + ...`."""
-    pairs = zip(numbered(operands, "left"), numbered(operands, "right"), strict=True)
-    first, *rest = (product(left, right, ((left.ndim - 1,), (1,))) for left, right in pairs)
-    return [sum(rest, first)]
 
 
 XLA = Separate(xla.forward, xla.backward, gated_xla.forward, gated_xla.backward)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +41,8 @@ def over_chunks(
 ) -> Arrays:
     """Calls `step(**operands)` on matrices of `size` rows at a time.
 
-    The parameters' gradients are summed over the chunks, and other results are joined.
+    The parameters' gradients are summed over the chunks, and other results are joined. In place of
+    its part of such a sum, a step may return a function that adds the part to an array or to None.
     """
     count = math.prod(next(x for x in operands.values() if x is not None).shape[:-1])
     rows = jax.tree.map(lambda x: x.reshape(count, x.shape[-1]), dict(operands))
@@ -50,20 +52,24 @@ def over_chunks(
 
     def join(so_far: Arrays, start: jax.Array) -> tuple[Arrays, None]:
         return {
-            name: so_far[name] + x
+            name: _added(so_far[name], x)
             if name in _SUMMED
             else lax.dynamic_update_slice_in_dim(so_far[name], x, start, 0)
             for name, x in chunk(start, size).items()
         }, None
 
     if is_symbolic((count,)) or count <= size:
-        return step(**rows)
+        return {name: _added(None, x) for name, x in step(**rows).items()}
     # The first chunk takes the odd rows, and starts the sums, which then need no zeroing.
     first = (count - 1) % size + 1
     found = {
-        name: x if name in _SUMMED else jnp.pad(x, ((0, count - first), (0, 0)))
+        name: _added(None, x) if name in _SUMMED else jnp.pad(x, ((0, count - first), (0, 0)))
         for name, x in chunk(0, first).items()
     }
     # XLA unrolls a loop of one step, and might then hold the logits of both chunks.
     found, starts = lax.optimization_barrier((found, jnp.arange(first, count, size)))
     return lax.scan(join, found, starts)[0]
+
+
+def _added(total: jax.Array | None, part: Any) -> jax.Array:
+    return part(total) if callable(part) else part if total is None else total + part

@@ -24,6 +24,8 @@ from jaxops._ops.cross_entropy.cuda import statistics_and_spread
 from jaxops._ops.cross_entropy.xla import Statistics, own_classes, through_cap, tilt_of, times
 from jaxops._ops.linear_cross_entropy.head import Chunk, Head, Needs
 from jaxops._ops.linear_cross_entropy.projection import OVER_ROWS, Arrays, Projection
+from jaxops._ops.product import cuda as products
+from jaxops._ops.product import hopper
 
 _TILE_CLASSES = 256
 _ALIGNMENT = 8  # elements, for TMA and cuBLAS
@@ -54,7 +56,7 @@ def obstacle(shard: Shard, kernel: jax.Array, needs: Needs) -> str | None:
 
 
 class FusedProjection(Projection):
-    """Adds the call of a handler that makes the logits. It pads the classes to a multiple of 8."""
+    """Makes its products with our kernel. It pads the classes to a multiple of 8."""
 
     def __init__(self, kernel: jax.Array, **parameters: Any) -> None:
         super().__init__(kernel, **parameters, alignment=_ALIGNMENT)
@@ -71,22 +73,32 @@ class FusedProjection(Projection):
         **attributes: Any,
     ) -> Arrays:
         """`x` comes divided by its gains. If `sampled`, it also passes the kernel's first tile."""
-        results = dict(results, counter=jax.ShapeDtypeStruct((1,), jnp.int32))
 
         def call(transposed: bool) -> Arrays:
             matrices = dict(x=x, kernel=self.table if transposed else self.kernel)
             if sampled:
                 axis = 0 if transposed else 1
                 matrices["sample"] = lax.slice_in_dim(matrices["kernel"], 0, _TILE_CLASSES, 1, axis)
-            return extension.call(
-                handler,
-                results,
-                matrices | operands,
-                transposed=transposed,
-                **attributes,
-            )
+            operands_too = matrices | operands
+            return hopper.call(handler, results, operands_too, transposed=transposed, **attributes)
 
         return layout.either(self.transposed, call)
+
+    def times_kernel(self, a: jax.Array, along: int, dtype: Any) -> jax.Array:
+        if not products.keeps_up(len(a), a.shape[1:], [self.kernel.shape[1 - along]]):
+            return super().times_kernel(a, along, dtype)
+
+        def call(transposed: bool) -> jax.Array:
+            matrix = self.table if transposed else self.kernel
+            return products.multiply([a], [matrix], transposed != bool(along), dtype)[0]
+
+        return layout.either(self.transposed, call)
+
+    def table_part(self, x: jax.Array, dlogits: jax.Array) -> Any:
+        """A chunk's part of the table's gradient, as `over_chunks` takes it."""
+        if not products.keeps_up(self.columns, [len(x)], x.shape[1:]):
+            return product(dlogits, x, OVER_ROWS, jnp.float32)
+        return lambda total: products.over_rows(dlogits, [x], jnp.float32, total)[0]
 
 
 def divided_by_gains(x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -204,7 +216,7 @@ class ExponentialHead(Head):
             found["x"] = times(factor, self.projection.times_kernel(values, 1, jnp.float32))
         if "kernel" in wanted:
             scaled = (factor * x.astype(jnp.float32)).astype(x.dtype)
-            found["table"] = product(values, scaled, OVER_ROWS, jnp.float32)
+            found["table"] = self.projection.table_part(scaled, values)
             found["label_terms"] = jnp.concatenate([entry, factor], -1)
         if "bias" in wanted:
             found["bias"] = (factor * values.astype(jnp.float32)).sum(0)[: self.classes]

@@ -13,6 +13,7 @@ import pytest
 from jax import P
 from jax.sharding import AxisType, Mesh, NamedSharding
 
+import jaxops
 from jaxops._core import checks
 from tests.helpers import assert_equal, f64, value_and_gradients
 from tests.ops.linear.cases import call, exact, passes
@@ -63,6 +64,9 @@ def traffic(compiled):
         ("linear", "fsdp", EXPLICIT, None),
         ("plain", "tensor", EXPLICIT, None),
         ("gated", "both", EXPLICIT, None),
+        ("gated", "both", AUTO, "pallas"),
+        ("plain", "both", EXPLICIT, "pallas"),
+        ("linear", "terms", EXPLICIT, "pallas"),
     ],
 )
 def test_meshes(cpus, kind, layout, axes, backend):
@@ -83,7 +87,8 @@ def test_meshes(cpus, kind, layout, axes, backend):
         y, (gradients,) = value_and_gradients(stock, dy, arrays)
         return y, gradients
 
-    found, ours = compiled(passes("relu", 0.5, backend=backend), axes)
+    with jaxops.config(product_kernels=backend and "fused"):
+        found, ours = compiled(passes("relu", 0.5, backend=backend), axes)
     assert_equal(found, wanted)
     assert ours.total() <= compiled(stock_passes, AUTO)[1].total()
 

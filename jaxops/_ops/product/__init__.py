@@ -1,0 +1,1 @@
+"""Products with no epilogue, which the layers and the heads share."""
