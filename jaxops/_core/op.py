@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
-from jaxops._core import interception, items, partition, remat, tangent
+from jaxops._core import interception, items, partition, remat, slices, tangent
 from jaxops._core.plan import Options
 
 _WHILE_TRACING = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True  # JAX 0.10 has only that
@@ -32,8 +32,8 @@ class Op:
     `rows` names the operands that have the outputs' leading dimensions, any number of them. If vmap
     maps only those, or those and the streams in `random`, its items become rows of one call.
 
-    With `inline`, both are lowered into the caller's program, where `layout` and `slices` see where
-    an operand comes from.
+    `inline` is for ops that give their operands to XLA's products. Both functions are lowered into
+    the caller's program, where `layout` and `slices` see where an operand comes from.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class Op:
         random: Sequence[str] = (),
         inline: bool = False,
     ) -> None:
-        self._rows, self._random = rows, random
+        self._rows, self._random, self._inline = rows, random, inline
         self._forward, self._backward, self._always = forward, backward, always
         self._alone = primal or forward
         self._with_rule = jax.custom_jvp(self._primal, nondiff_argnums=(0,))
@@ -55,6 +55,11 @@ class Op:
         self._call = jax.jit(self._apply, static_argnums=0, inline=inline and _WHILE_TRACING)
 
     def __call__(self, options: Options, operands: dict[str, Any], **params: Hashable) -> Any:
+        if self._inline:  # Without a derivative, the rule's own call would hide a slice.
+            operands = {
+                name: slices.for_cublas(x) if getattr(x, "ndim", 0) > 1 else x
+                for name, x in operands.items()
+            }
         return interception.shielded(self._call)(tuple(sorted(params.items())), options, operands)
 
     def _apply(self, params: Any, options: Options, operands: dict[str, Any]) -> Any:

@@ -43,7 +43,7 @@ def _may_start_anywhere(value: Any, itemsize: int) -> bool:
     if isinstance(value.owner, ir.Block):
         return False
     source = value.owner.operation
-    if source.name in ("stablehlo.reshape", "stablehlo.transpose"):
+    if source.name in ("stablehlo.reshape", "stablehlo.transpose", "stablehlo.broadcast_in_dim"):
         return _may_start_anywhere(source.operands[0], itemsize)
     if source.name not in ("stablehlo.slice", "stablehlo.dynamic_slice"):
         return False

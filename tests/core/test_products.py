@@ -35,3 +35,23 @@ def test_a_gpu_rounds_no_term(name):
     x, w = normal(0, (1, 256), BF16), normal(1, (256, 256), BF16)
     text = h100.compiled(OPS[name], x, w).as_text()
     assert not re.search(r"bf16\[256,256\]\S* multiply", text)
+
+
+def tiny(x, w, backend=None):
+    """Its terms, and fp8's codes' too, are beyond the range of float16."""
+    return jaxops.linear(x, w, backend=backend), jaxops.linear(x.astype("f4"), w, quantize="fp8")
+
+
+TINY = np.float16([[512, 512, 1], [512, 512, 2]]), np.float16([[256] * 2, [-256] * 2, [4, 8]])
+
+
+def test_the_terms_of_a_tiny_product_do_not_overflow(backend):
+    for y in jax.jit(tiny, static_argnums=2)(*TINY, backend):
+        np.testing.assert_allclose(f64(y), [[4, 8], [8, 16]], rtol=2**-3)
+
+
+@pytest.mark.h100
+def test_a_gpu_multiplies_a_tiny_product_in_float32():
+    text = h100.compiled(tiny, *TINY).as_text()
+    operands = re.findall(r"^\S+ \((.*)\) -> .*\n(?:  .*\n)*?  .* dot\(", text, re.MULTILINE)
+    assert operands and not any("f16" in types for types in operands)

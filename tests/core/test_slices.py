@@ -87,15 +87,19 @@ PRODUCTS = {
     "mlp": lambda x, w: jaxops.mlp(x, w, w.T, gate=w),
     "lora": lambda x, w: jaxops.lora(x, w, w),
     "projections": lambda x, w: sum(project(x, [w, w.T])),
+    "ragged_dot": lambda x, w: jaxops.ragged_dot(x, w[None], np.int32([99]), backend="xla"),
     "head": lambda x, w: jaxops.linear_cross_entropy(x, w, np.arange(len(x))),
 }
 
 
 @pytest.mark.h100
+@pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("name", PRODUCTS)
-def test_cublas_gets_no_pointer_into_a_flat_array(name):
+def test_cublas_gets_no_pointer_into_a_flat_array(name, backward):
     def passes(flat, other):
         x, w, dy = (part[3 : 3 + 128**2].reshape(128, 128) for part in (flat, other, -flat))
+        if not backward:
+            return PRODUCTS[name](x, w)
         y, pullback = jax.vjp(PRODUCTS[name], x, w)
         return y, pullback(dy if y.ndim else y)
 

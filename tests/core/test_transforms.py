@@ -92,7 +92,9 @@ def test_every_op_has_the_tangents_of_its_definition(name):
         function = functools.partial(every_op.DIFFERENTIABLE[name], backend=backend)
         return jax.jvp(function, (every_op.X,), (every_op.X[::-1],))
 
-    for actual, expected in zip(*jax.jit(lambda: (pushed(None), pushed("xla")))(), strict=True):
+    with jax.default_matmul_precision("highest"):
+        both = jax.jit(lambda: (pushed(None), pushed("xla")))()
+    for actual, expected in zip(*both, strict=True):
         np.testing.assert_allclose(actual, expected, atol=4e-6 * np.abs(expected).max())
 
 

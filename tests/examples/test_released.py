@@ -19,6 +19,7 @@ import planning
 from step import Step
 from tests.helpers import assert_equal
 
+pytest.importorskip("tokenizers", "1", reason="the archive's tokenizers are in the format of 1.0")
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 

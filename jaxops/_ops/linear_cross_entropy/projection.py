@@ -98,6 +98,7 @@ class Fp8Projection(Projection):
     def gradients(
         self, x: jax.Array, dlogits: jax.Array, wanted: tuple[str, ...], dtype: Any
     ) -> Arrays:
+        dlogits = jax.lax.optimization_barrier(dlogits)  # or XLA skips their rounding
         found = super().gradients(x, dlogits, tuple({"bias"} & set(wanted)), dtype)
         backend, inputs = self._backend, self._backend.cast_input(Sheet(), x, False, True)
         evening = inputs.by_row[0].factors if "kernel" in wanted else None

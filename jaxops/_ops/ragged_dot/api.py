@@ -8,7 +8,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._core import checks
+from jaxops._core import checks, slices
 from jaxops._core.backend import Backend
 from jaxops._core.kernel import Kernel
 from jaxops._core.op import Op
@@ -73,6 +73,7 @@ def ragged_dot(
             f"group_sizes must have shape {rhs.shape[:1]}, got {sizes.shape}. "
             "Give one size for each matrix of rhs."
         )
+    lhs, rhs = slices.for_cublas(lhs), slices.for_cublas(rhs)
     common = jnp.result_type(lhs, rhs)
     dtype = common if preferred_element_type is None else preferred_element_type
     if not jnp.issubdtype(dtype, jnp.floating) or jnp.dtype(dtype).itemsize < 2:

@@ -105,6 +105,7 @@ def test_an_mlp_saves_only_codes_and_scales():
     assert sum(a.size for a in large) == X.size + 3 * UP.size + 2 * X.size // WIDTH * HIDDEN
 
 
+@pytest.mark.filterwarnings("ignore:.*kernels take no symbolic size")
 @pytest.mark.parametrize("name", ["mlp", "moe"])
 def test_one_vector_no_rows_and_an_open_number_of_them(name):
     def call(x):
