@@ -23,8 +23,8 @@ def keeps_up(rows: int, terms: Sequence[int], widths: Sequence[int]) -> bool:
     Those for several `terms` need a pass that adds each on.
     """
     rounds, exact = hopper.rounds(rows, *widths)
-    theirs = exact * (1.045 * sum(terms) + 700 * (len(terms) - 1)) + 300 * (len(widths) - 1)
-    return rounds * sum(terms) + 100 <= theirs
+    ours = rounds * (sum(terms) - 40) + 150  # Each tile's stores hide behind the next tile.
+    return ours <= exact * (1.033 * sum(terms) + 700 * (len(terms) - 1)) + 300 * (len(widths) - 1)
 
 
 def multiply(

@@ -226,9 +226,9 @@ SEPARATE = ["bias_activation", "bias_activation_backward"]
 @pytest.mark.parametrize(
     ("kind", "sizes", "dtype", "handlers"),
     [
-        ("plain", ((16384,), 768, 3072, 768), BF16, [*FUSED, PLAIN[0]]),
+        ("plain", ((16384,), 768, 3072, 768), BF16, FUSED),
         ("gated", ((16384,), 1024, 3072, 1024), F16, [*FUSED, PLAIN[0]]),
-        ("linear", ((16384,), 768, 3072, 0), BF16, [FUSED[0], SEPARATE[1], PLAIN[0]]),
+        ("linear", ((16384,), 768, 3072, 0), BF16, [FUSED[0], SEPARATE[1]]),
         ("plain", ((64,), 768, 3072, 768), BF16, SEPARATE),
         ("linear", ((16384,), 16384, 1024, 0), BF16, SEPARATE + PLAIN),
         ("plain", ((16384,), 768, 3073, 768), BF16, SEPARATE),

@@ -28,12 +28,14 @@ CAPPED = dict(logits_soft_cap=3.0, z_loss=0.01)
         ((300, 72, 1283), dict(extras=True), dict(label_smoothing=0.1, chunk_size=128)),
         ((130, 64, 1024), {}, dict(label_smoothing=0.3, reduction="none", tied=True)),
         ((1, 8, 512), {}, dict(tied=True)),
-        ((8192, 1024, 4096), {}, dict(chunk_size=4096)),  # Our kernel makes the gradients too.
         ((3, 111, 264, 5001), dict(extras=True, parameters=F32), dict(tied=True, **CAPPED)),
         ((300, 64, 1283), dict(extras=True), dict(reduction="none", chunk_size=128)),
     ],
 )
-def test_values_and_gradients(shape, making, options):
+@pytest.mark.parametrize("ours", [False, True], ids=["cublas", "product-kernel"])
+def test_values_and_gradients(shape, making, options, ours, monkeypatch):
+    monkeypatch.setattr("jaxops._ops.product.cuda.keeps_up", lambda *_: ours)
+    jax.clear_caches()
     check(problem(shape, BF16, **making), backend="cuda", **options)
 
 
