@@ -34,8 +34,9 @@ def draws(seed, offset, positions, dtype):
     """The draw at each position, when blocks are cut into little-endian values of `dtype`."""
     positions = np.asarray(positions, np.uint64)
     numbers, lanes = np.divmod(positions.ravel(), np.uint64(16 // np.dtype(dtype).itemsize))
-    values = block(seed, offset, numbers).view(dtype)
-    return values[np.arange(positions.size), lanes.astype(int)].reshape(positions.shape)
+    distinct, which = np.unique(numbers, return_inverse=True)
+    values = block(seed, offset, distinct).view(dtype)
+    return values[which, lanes.astype(int)].reshape(positions.shape)
 
 
 def indices(shape):

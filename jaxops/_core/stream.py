@@ -1,5 +1,6 @@
 """The random stream: Philox4x32-10, addressed by a JAX key, an offset and a block number."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 _ROUNDS = 10
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def _wide_product(constant: int, x: Any) -> Wide:
     return Wide(x * U32(constant), high_product(constant, x))
 
@@ -35,6 +37,10 @@ def philox(
     return a, b, c, d
 
 
+# The rounds are most of a mask's program. These two jits trace them once for each shape.
+_philox = jax.jit(philox)
+
+
 class Stream(NamedTuple):
     """Two pairs of uint32. Inside a kernel they may be refs or tuples of scalars."""
 
@@ -45,7 +51,7 @@ class Stream(NamedTuple):
         """The four words of each numbered block."""
         high = U32(0) if number.high is None else number.high
         counter = self.offset[0], self.offset[1], number.low, high
-        return philox(counter, self.seed[1], self.seed[0])
+        return _philox(counter, self.seed[1], self.seed[0])
 
     def halfwords(self, position: Position) -> Any:
         """The 16-bit draw at each position, eight to a block, as uint32."""
