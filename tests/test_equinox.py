@@ -48,7 +48,7 @@ def test_the_loss_and_gradients_are_those_of_equinox():
 def test_a_gpu_runs_the_fused_kernels_and_copies_no_weights():
     model = eqx.filter_eval_shape(PAGE["Decoder"], 512, 256, 640, 2, 1, jax.random.key(0))
     model = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, jnp.bfloat16), model)
-    with jaxops.config(product_kernels="fused"):
+    with jaxops.config(product_kernels="all"):
         program = h100.compiled(lambda *args: PAGE["loss_and_gradients"](*args), model, TOKENS)
     assert {"hidden_layer", "hidden_layer_backward", "attention_backward"} <= set(
         h100.kernels(program)

@@ -60,7 +60,7 @@ def elementwise(x, backend):
     ]
 
 
-@mock.patch.dict(os.environ, JAXOPS_PRODUCT_KERNELS="fused")
+@mock.patch.dict(os.environ, JAXOPS_PRODUCT_KERNELS="all")
 def hidden_layers(x, backend):
     up = normal(1, (x.shape[1], 4 * len(x)), x.dtype) / x.dtype.type(16)
 

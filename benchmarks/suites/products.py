@@ -1,8 +1,8 @@
 """Products with an activation.
 
 Sizes are rows x width x hidden, in bfloat16, and dropout is at rate 0.1. "Bare" is the matrix
-products alone, by XLA. "Separate" is XLA's products with our elementwise kernels, and "fused" has
-the epilogues whatever the size. The default takes the faster of these two. Stock is Flax's
+products alone, by XLA. "Separate" is XLA's products with our elementwise kernels, and "all" has
+our kernel for every product, whatever its size. The default chooses for each. Stock is Flax's
 expression. A gated activation reads `gate` and `up` twice and `dy` once, and writes three arrays.
 """
 
@@ -34,7 +34,7 @@ Sizes = tuple[int, int, int]
 
 def routes(op: Function) -> dict[str, Function]:
     """`op` by default and, on a GPU, with each choice of kernels."""
-    names = ("fused", "separate") if on_gpu() else ()
+    names = ("all", "separate") if on_gpu() else ()
     return {"jaxops": op, **{n: with_variables(op, JAXOPS_PRODUCT_KERNELS=n) for n in names}}
 
 

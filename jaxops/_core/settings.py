@@ -9,7 +9,7 @@ import jax
 
 _VALUES = dict(
     backend=("cuda", "pallas", "xla"),
-    product_kernels=("fused", "separate"),
+    product_kernels=("fused", "all", "separate"),
     attention_kernels=("sm80", "sm86"),
 )
 # JAX makes it part of the key of every jit, so a function is traced again when it changes.
@@ -25,7 +25,7 @@ def config(**settings: str | None) -> Iterator[None]:
 
     Args:
       **settings: Any of `backend` ("cuda", "pallas" or "xla", for each call that names none),
-        `product_kernels` ("fused" or "separate") and `attention_kernels` ("sm80" or "sm86").
+        `product_kernels` ("fused", "all" or "separate") and `attention_kernels` ("sm80" or "sm86").
     """
     for name, value in settings.items():
         if name not in _VALUES:

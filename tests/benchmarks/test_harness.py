@@ -157,9 +157,9 @@ def test_the_products_kernels_are_forced_without_writing_the_environment(monkeyp
     case = products.linear((256, 64, 256))
     inputs = case.inputs()
     with mock.patch.object(os, "putenv") as putenv:
-        for name in "fused", "separate":
+        for name in "all", "separate":
             text = lowered_text(case.variants[name], "cuda", *inputs)
-            assert ("jaxops_hidden_layer" in text) == (name == "fused")
+            assert ("jaxops_hidden_layer" in text) == (name == "all")
     putenv.assert_not_called()
 
 

@@ -48,7 +48,7 @@ def both_in_each_step(loss, stacked):
 @pytest.mark.parametrize("scan", [forward_then_backward, both_in_each_step])
 @pytest.mark.parametrize("loss", [attention, cross_entropy, head, mlp])
 def test_a_scan_gives_the_gradients_of_a_loop(loss, scan, backend, monkeypatch):
-    monkeypatch.setenv("JAXOPS_PRODUCT_KERNELS", "fused")
+    monkeypatch.setenv("JAXOPS_PRODUCT_KERNELS", "all")
     values = normal(0, (3, 128, 512))
     stacked = jnp.array(values)
     found = jax.jit(lambda x: scan(lambda x: loss(x, backend), x))(stacked)

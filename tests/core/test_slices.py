@@ -49,7 +49,7 @@ def test_a_slice_gives_the_result_of_a_copy(name, backend):
     def op(x):
         return OPS[name](x, backend)
 
-    with jaxops.config(product_kernels="fused"):
+    with jaxops.config(product_kernels="all"):
         found = jax.jit(lambda flat: in_a_flat_buffer(op, flat))(flat)
         wanted = jax.jit(lambda x: whole(op, x))(flat[3 : 3 + SIZE].reshape(SHAPE))
     assert_close(jax.tree.map(lambda y: y[1:-7], found), jax.tree.map(np.ravel, wanted))

@@ -87,7 +87,7 @@ def test_a_gpu_gets_the_kernels_and_arrays_of_a_batch(op, key):
         return sorted(line.rsplit(" : ", 1)[1] for line in lines)
 
     by_token = jax.vmap(jax.vmap(batch, (0, None)), (0, None))
-    with jaxops.config(product_kernels="fused"):
+    with jaxops.config(product_kernels="all"):
         assert types(by_token) == types(batch) != []
 
 

@@ -69,7 +69,7 @@ def launch(folder, gpus):
         XLA_PYTHON_CLIENT_PREALLOCATE="false",
         JAX_PLATFORMS="cuda" if gpus else "cpu",
         JAX_NUM_CPU_DEVICES=str(DEVICES // count),
-        JAXOPS_PRODUCT_KERNELS="fused",
+        JAXOPS_PRODUCT_KERNELS="all",
     )
     processes = []
     for group in range(len(GROUPS)):

@@ -26,7 +26,7 @@ OPTIONS = h100.OPTIONS | {
 
 @pytest.fixture(autouse=True)
 def fused_products():
-    with jaxops.config(product_kernels="fused"):
+    with jaxops.config(product_kernels="all"):
         yield
 
 

@@ -39,7 +39,7 @@ def test_projections_and_their_gradients(backend, rows, width, widths, dtype, tu
     def function(x, matrices):
         return project(x, [w.T if turned else w for w in matrices])
 
-    with jaxops.config(product_kernels="fused", backend=backend):
+    with jaxops.config(product_kernels="all", backend=backend):
         found = jax.jit(functools.partial(value_and_gradients, function))(dys, x, stored(matrices))
     leading = (tuple(range(len(rows))),) * 2
     dx = sum(f64(dy) @ f64(w).T for dy, w in zip(dys, matrices, strict=True))
@@ -121,7 +121,7 @@ def test_policies_for_dots_save_the_kernels_result_at_no_cost():
     like = jax.ShapeDtypeStruct(
         (256, 256), BF16, sharding=jax.sharding.SingleDeviceSharding(device)
     )
-    with jaxops.config(product_kernels="fused"):
+    with jaxops.config(product_kernels="all"):
         program = jax.jit(jax.value_and_grad(loss, 1)).lower(like, like).compile(h100.OPTIONS)
     text = program.as_text()
     assert text.count('custom_call_target="jaxops_product"') == 1

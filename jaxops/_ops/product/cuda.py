@@ -69,7 +69,7 @@ def _call(
 
 
 def _takes(shard: Shard, kernels: str | None, obstacle: str | None, fast: bool) -> bool:
-    if obstacle is None and (fast or kernels):
+    if obstacle is None and (fast or kernels == "all"):
         return True
     shard.take(Route(ROUTE, obstacle or "at this shape, cuBLAS is faster.", has_kernel=False))
     return False
@@ -108,8 +108,8 @@ def weights_gradients(shard: Shard, **operands: Any) -> list[jax.Array]:
     terms, rows = math.prod(left.shape[:-1]), left.shape[-1]
     widths = [right.shape[-1] for right in rights]
     obstacle = hopper.obstacle(shard, left.dtype, terms, [rows, *widths], kernels)
-    together = bool(kernels) or keeps_up(rows, [terms], widths)
-    alone = [bool(kernels) or keeps_up(rows, [terms], [width]) for width in widths]
+    together = kernels == "all" or keeps_up(rows, [terms], widths)
+    alone = [kernels == "all" or keeps_up(rows, [terms], [width]) for width in widths]
     if not _takes(shard, kernels, obstacle, together or any(alone)):
         return xla.weights_gradients(shard, **operands)
 

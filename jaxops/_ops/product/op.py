@@ -122,8 +122,10 @@ def weights_gradients(
 
 
 def _may_pay(options: Options, kernels: str | None, x: jax.Array, results: list[Result]) -> bool:
-    if kernels is not None or options.backend == "xla":
-        return kernels == "fused" and options.backend != "xla"
+    if kernels == "separate" or options.backend == "xla":
+        return False
+    if kernels == "all":
+        return True
     shapes = [result.shape for result in results]
     return (
         options.backend != "pallas"

@@ -39,8 +39,8 @@ KINDS = ["linear", "plain", "gated"]
 
 @pytest.fixture
 def fused(monkeypatch):
-    """On Hopper, products of any size have an epilogue."""
-    monkeypatch.setenv("JAXOPS_PRODUCT_KERNELS", "fused")
+    """On Hopper, products of any size take our kernel."""
+    monkeypatch.setenv("JAXOPS_PRODUCT_KERNELS", "all")
 
 
 def errors(found, wanted):
@@ -242,6 +242,15 @@ def test_large_products_have_an_epilogue(kind, sizes, dtype, handlers, monkeypat
     assert set(calls) == {f"jaxops_{name}" for name in handlers}
 
 
+def test_fused_forces_the_epilogues_alone(monkeypatch):
+    monkeypatch.setattr("jaxops._core.extension.capability", lambda: (9, 0))
+    dy, arrays = operands("gated", ((5,), 8, 24, 8), BF16)
+    for kernels, handlers in ("fused", FUSED), ("all", FUSED + PLAIN):
+        with jaxops.config(product_kernels=kernels):
+            calls = custom_calls(passes("silu", 0.1), "cuda", dy, arrays)
+        assert set(calls) == {f"jaxops_{name}" for name in handlers}
+
+
 def test_explain_says_why_a_product_is_separate(monkeypatch):
     monkeypatch.setattr("jaxops._core.extension.capability", lambda: (9, 0))
     x, kernel = (jax.ShapeDtypeStruct(shape, BF16) for shape in [(16384, 768), (768, 3073)])
@@ -301,5 +310,5 @@ def test_bad_shapes_and_settings(monkeypatch):
     with pytest.raises(ValueError, match="kernel must be a matrix with 2 rows"):
         jaxops.linear(np.ones(2), np.ones((3, 2)))
     monkeypatch.setenv("JAXOPS_PRODUCT_KERNELS", "fast")
-    with pytest.raises(ValueError, match="'fused' or 'separate', got 'fast'"):
+    with pytest.raises(ValueError, match="'all' or 'separate', got 'fast'"):
         jaxops.linear(np.ones(2), np.ones((2, 2)))

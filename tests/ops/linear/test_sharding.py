@@ -87,7 +87,7 @@ def test_meshes(cpus, kind, layout, axes, backend):
         y, (gradients,) = value_and_gradients(stock, dy, arrays)
         return y, gradients
 
-    with jaxops.config(product_kernels=backend and "fused"):
+    with jaxops.config(product_kernels=backend and "all"):
         found, ours = compiled(passes("relu", 0.5, backend=backend), axes)
     assert_equal(found, wanted)
     assert ours.total() <= compiled(stock_passes, AUTO)[1].total()
@@ -109,7 +109,7 @@ def test_tensor_parallelism_by_hand(cpus):
 @pytest.mark.parametrize("kind", ["plain", "gated"])
 def test_the_epilogues_find_each_shards_mask(kind, monkeypatch):
     """The four shards of length and hidden units, one at a time."""
-    monkeypatch.setenv("JAXOPS_PRODUCT_KERNELS", "fused")
+    monkeypatch.setenv("JAXOPS_PRODUCT_KERNELS", "all")
     dy, arrays, (y, gradients) = exact(kind, ((3, 50), 8, 48, 8), jnp.bfloat16)
 
     def shard(index, dy, arrays):
