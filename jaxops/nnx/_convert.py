@@ -27,7 +27,7 @@ from jaxops.nnx._rope import dot_product_attention_with_rope, is_stock_rope
 
 _ROPE_DIFFERS = "in decoding, ours turns the query by the cache's index and Flax's does not"
 # fp8 saves time in proportion to inputs * outputs, and its casts take it for inputs + outputs.
-_LEAST_FOR_FP8 = 768
+_LEAST_FOR_FP8 = 800
 
 
 def convert(

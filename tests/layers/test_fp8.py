@@ -181,7 +181,7 @@ def test_convert_chooses_the_large_layers():
         options = dict(dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
         return nnx.Dict(
             large=nnx.Linear(1024, 4096, **options),
-            small=nnx.Linear(1024, 3056, **options),
+            small=nnx.Linear(1024, 3072, **options),
             head=nnx.Linear(1024, 4096, **options),
             exact=nnx.Linear(1536, 1536, precision="highest", **options),
             subclass=Subclass(1536, 1536, **options),
