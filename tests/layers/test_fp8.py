@@ -183,9 +183,9 @@ def test_convert_chooses_the_large_layers():
             large=nnx.Linear(1024, 4096, **options),
             small=nnx.Linear(1024, 3072, **options),
             head=nnx.Linear(1024, 4096, **options),
-            exact=nnx.Linear(1536, 1536, precision="highest", **options),
-            subclass=Subclass(1536, 1536, **options),
-            attention=nnx.MultiHeadAttention(8, 1536, decode=False, **options),
+            exact=nnx.Linear(1600, 1600, precision="highest", **options),
+            subclass=Subclass(1600, 1600, **options),
+            attention=nnx.MultiHeadAttention(8, 1600, decode=False, **options),
         )
 
     model = nnx.eval_shape(make)
@@ -207,7 +207,7 @@ def test_convert_chooses_the_large_layers():
 
 
 def test_a_converted_layer_computes_in_fp8():
-    layer, x = nnx.Linear(1536, 1536, rngs=nnx.Rngs(0)), normal(0, (16, 1536))
+    layer, x = nnx.Linear(1600, 1600, rngs=nnx.Rngs(0)), normal(0, (16, 1600))
     kernel = np.asarray(layer.kernel[...])
     jaxops.nnx.convert(layer, **FP8)
     assert_equal(layer.kernel[...], kernel)

@@ -134,6 +134,7 @@ def _may_pay(options: Options, kernels: str | None, x: jax.Array, results: list[
         and sum(map(math.prod, shapes)) >= _LEAST
         and extension.capability() == (9, 0)
         and not extension.problem()
+        and jax.default_backend() != "tpu"
     )
 
 
